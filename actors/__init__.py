@@ -1,0 +1,1 @@
+"""The decisions, the actors that carry them out, and the runtime."""

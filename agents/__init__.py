@@ -1,0 +1,1 @@
+"""What users define: agents, tools, models, middleware and policy."""

@@ -1,0 +1,1 @@
+"""An embedded runtime for LLM agents in which the log is the truth."""

@@ -1,0 +1,1 @@
+"""Ids, messages, event types and their codec. No I/O."""

@@ -1,0 +1,1 @@
+"""Models and tools that others provide."""

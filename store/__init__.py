@@ -1,0 +1,1 @@
+"""The log and its back ends. It knows records, not agents."""

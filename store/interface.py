@@ -1,0 +1,142 @@
+"""What every back end provides: records, view rows and the scheduling of streams.
+
+All methods block and may be called from any thread.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum
+from typing import Protocol
+
+from msgspec import Struct
+
+from refold.events.errors import RefoldError
+
+ANY = -1
+"""As `Append.expected`: append wherever the stream stands."""
+
+
+class StoreError(RefoldError):
+    """The log could not be opened, read or written."""
+
+
+class DamagedLog(StoreError):
+    """The log does not hold what was written to it."""
+
+
+class Refusal(RefoldError):
+    """A batch was not committed because of `stream`. Other batches are unaffected."""
+
+    def __init__(self, stream: bytes, message: str) -> None:
+        super().__init__(message)
+        self.stream = stream
+
+
+class Conflict(Refusal):
+    """The stream is not at the expected sequence number."""
+
+
+class Held(Refusal):
+    """Another live owner holds the stream."""
+
+
+class Record(Struct, frozen=True, gc=False):
+    """One atomic append to one stream."""
+
+    position: int
+    """In the whole log, from 1, without gaps."""
+    stream: bytes
+    """The 16 bytes of a UUID."""
+    seq: int
+    """In its stream, from 1, without gaps."""
+    time: int
+    """Microseconds since the Unix epoch."""
+    codec: int
+    digest: bytes
+    hash: bytes
+    salt: bytes
+    body: bytes
+    """Uncompressed. Empty, like the salt, once it is erased."""
+
+
+class Claim(Enum):
+    """What an append does to the ownership of its stream."""
+
+    GUEST = 0
+    """Leave it as it is. Never refused for ownership."""
+    HOLD = 1
+    """Take or keep the stream. Refused if another live owner holds it."""
+    RELEASE = 2
+    """Leave the stream unheld. Refused if another live owner holds it."""
+
+
+class Append(Struct, frozen=True, gc=False):
+    stream: bytes
+    expected: int
+    """The stream's last sequence number: 0 for a new stream, or `ANY`."""
+    time: int
+    body: bytes
+    """If empty, no record is written, but the checks, rows, claim and wake still apply."""
+    rows: Mapping[bytes, bytes | None] | None = None
+    """View rows to put, or with `None` to delete, in the same commit."""
+    claim: Claim = Claim.GUEST
+    wake: tuple[str, int] | None = None
+    """In which queue the stream wants a driver, and from what time.
+
+    `HOLD` and `RELEASE` replace the stream's wake. A held stream's wake lies dormant until its
+    owner dies or closes. A `GUEST` can only bring a wake forward; `None` leaves it as it is.
+    """
+
+
+class Store(Protocol):
+    """One open handle on a log. Each handle that holds a stream or serves a queue is an owner."""
+
+    def commit(self, batches: Sequence[Sequence[Append]]) -> list[int | Refusal]:
+        """Apply each batch whole or not at all, in order, and sync them to disk together.
+
+        For each batch, the result is the size of the log just after it, or why it was refused.
+        If this raises `StoreError`, no batch is acknowledged.
+        """
+
+    def size(self) -> int:
+        """The position of the last record."""
+
+    def head(self, stream: bytes) -> int:
+        """The stream's last sequence number, or 0."""
+
+    def read(self, stream: bytes, after: int = 0) -> list[Record]:
+        """A stream's records after a sequence number, in time proportional to their number."""
+
+    def scan(self, after: int, limit: int) -> list[Record]:
+        """The next records after a position: at most `limit`, and fewer if they are large."""
+
+    def wait(self, after: int, timeout: float) -> int:
+        """The size of the log, as soon as it exceeds `after` or `timeout` seconds have passed."""
+
+    def row(self, key: bytes) -> bytes | None:
+        """One view row."""
+
+    def rows(
+        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        """At most `limit` view rows with `start <= key < stop`, by key, from one snapshot."""
+
+    def serve(self, queue: str) -> None:
+        """Tell all processes that this owner drives the streams of a queue, while it lives."""
+
+    def served(self, queue: str) -> bool:
+        """Whether any live owner serves the queue."""
+
+    def queues(self) -> list[str]:
+        """The queues in which some stream that no live owner holds has a wake."""
+
+    def due(self, queues: Collection[str], now: int, limit: int) -> list[tuple[str, bytes]]:
+        """Queues and streams whose wake has come and that no live owner holds, earliest first.
+
+        It is polled, so its cost does not grow with the streams that are held or not yet due.
+        """
+
+    def poked(self) -> list[bytes]:
+        """Streams that this owner holds, to which a guest gave a wake since it last appended."""
+
+    def close(self) -> None:
+        """End this owner. What it still holds falls due."""
