@@ -1,0 +1,123 @@
+"""What went wrong in a model call, as a `ModelError` that holds no credential."""
+
+import math
+import re
+import time
+from collections.abc import Iterable, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote
+
+from refold.agents.model import ModelError
+
+_LONGEST_MESSAGE = 2000
+
+# Codes that overrule the status: an empty account is a 429, and a garbled call on Groq is a 400.
+_PERMANENT_CODES = {"insufficient_quota", "enforced_spend_limit_reached"}
+_PASSING_CODES = {"tool_use_failed", "rate_limit_exceeded"}
+
+# An error inside a stream often has no status. Unless its name blames the request, it may pass.
+_BLAMES_REQUEST = re.compile(
+    "invalid|authentication|permission|billing|not_found|too_large|context_(length|size)"
+    "|content_filter|policy|unsupported|image_|validation",
+    re.IGNORECASE,
+)
+
+_PUBLIC_HEADERS = re.compile(
+    r"host|accept.*|connection|content-.*|user-agent|x-stainless-.*|anthropic-(version|beta)"
+)
+
+
+def reported(
+    body: object, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> ModelError:
+    """An error that a server sent, with an HTTP status or inside a stream."""
+    headers = headers or {}
+    error = _error_object(body)
+    details = error.get("details")
+    names = [details.get("error_code")] if isinstance(details, dict) else []
+    names += [error.get("code"), error.get("type"), error.get("status")]
+    codes = [name for name in names if isinstance(name, str) and name and not name.isdigit()]
+    status = status or _stated_status(error)
+
+    if headers.get("x-should-retry") in ("true", "false"):
+        passing = headers["x-should-retry"] == "true"
+    elif _PERMANENT_CODES.intersection(codes):
+        passing = False
+    elif _PASSING_CODES.intersection(codes):
+        passing = status != 413  # Groq's word for a request that exceeds a whole minute's quota
+    elif status:
+        passing = status in (408, 409, 429, 498) or (status >= 500 and status != 501)
+    else:
+        passing = not any(_BLAMES_REQUEST.search(code) for code in codes)
+
+    text = str(error.get("message") or error.get("detail") or body or "no reason given")
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter's upstream cause
+        text += f": {metadata['raw']}"
+    return ModelError(
+        f"HTTP {status}: {text}" if status else text,
+        code=codes[0] if codes else f"http_{status}" if status else "error",
+        passing=passing,
+        retry_after=_retry_after(headers),
+    )
+
+
+def cut_off() -> ModelError:
+    return ModelError("the stream ended before the reply did", code="cut_off", passing=True)
+
+
+def credentials(url: Any, headers: Mapping[str, str]) -> list[str]:
+    """Whatever in a request's URL and headers could be secret."""
+    found = [url.username, url.password, *url.params.values()]
+    for name, value in headers.items():
+        if isinstance(value, str) and not _PUBLIC_HEADERS.fullmatch(name.lower()):
+            found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
+    return found
+
+
+def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError:
+    """The error as it may be recorded: short, naming the model, with every secret masked."""
+    forms = {form for secret in secrets for form in (secret.strip(), quote(secret, safe=""))}
+    patterns = [
+        # A placeholder key such as "x" must not eat the letters of other words.
+        re.escape(form) if len(form) >= 8 else rf"\b{re.escape(form)}\b"
+        for form in sorted(filter(None, forms), key=len, reverse=True)
+    ]
+    # Servers also echo keys in part, and name the URLs of their own upstreams.
+    secret = re.compile("|".join([*patterns, r"\bsk-[\w*.-]{6,}", r"(?<=://)[^/\s@]+(?=@)"]))
+    return ModelError(
+        f"{model}: {secret.sub('***', str(error))[:_LONGEST_MESSAGE]}",
+        code=secret.sub("***", error.code)[:100],
+        passing=error.passing,
+        retry_after=error.retry_after,
+    )
+
+
+def _error_object(body: object) -> dict[str, Any]:
+    if isinstance(body, list) and body:  # Gemini wraps its errors in a list
+        body = body[0]
+    if isinstance(body, dict) and body.get("error"):
+        body = body["error"]
+    return body if isinstance(body, dict) else {"message": body}
+
+
+def _stated_status(error: dict[str, Any]) -> int | None:
+    for key in ("status_code", "code"):
+        if re.fullmatch("[45][0-9][0-9]", str(error.get(key))):
+            return int(error[key])
+    return None
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("retry-after", "")
+    try:
+        if "retry-after-ms" in headers:
+            seconds = float(headers["retry-after-ms"]) / 1000
+        elif ":" in value:
+            seconds = parsedate_to_datetime(value).timestamp() - time.time()
+        else:
+            seconds = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return max(seconds, 0.0) if math.isfinite(seconds) else None
