@@ -14,6 +14,16 @@ from refold.events.errors import RefoldError
 ANY = -1
 """As `Append.expected`: append wherever the stream stands."""
 
+FORMAT_VERSION = 1
+MAX_BODY_BYTES = 64 * 2**20
+SCAN_BYTES = 8 * 2**20
+"""A scan stops once it has this many bytes of bodies."""
+MAX_NAME_BYTES = 200
+"""The longest key of a view row, and the longest name of a queue."""
+
+ERASURES = b"\xff" * 16
+"""The store's own stream, which records erasures. Whoever scans the log for events skips it."""
+
 
 class StoreError(RefoldError):
     """The log could not be opened, read or written."""
@@ -21,6 +31,19 @@ class StoreError(RefoldError):
 
 class DamagedLog(StoreError):
     """The log does not hold what was written to it."""
+
+    def __init__(self, message: str, position: int | None = None) -> None:
+        super().__init__(message)
+        self.position = position
+        """Of the bad record, where the damage lies in one."""
+
+
+def check_version(version: int, location: str) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the log at {location} has format {version}, and this refold reads up to"
+            f" format {FORMAT_VERSION}: upgrade refold"
+        )
 
 
 class Refusal(RefoldError):
@@ -37,6 +60,10 @@ class Conflict(Refusal):
 
 class Held(Refusal):
     """Another live owner holds the stream."""
+
+
+class Erased(Refusal):
+    """The stream was erased, and takes no more appends."""
 
 
 class Record(Struct, frozen=True, gc=False):
@@ -56,6 +83,17 @@ class Record(Struct, frozen=True, gc=False):
     salt: bytes
     body: bytes
     """Uncompressed. Empty, like the salt, once it is erased."""
+    previous: int = 0
+    """The position of the stream's previous record, or 0."""
+
+
+class Link(Struct, frozen=True, gc=False):
+    """Where a stream's chain stands at one record."""
+
+    position: int
+    stream: bytes
+    seq: int
+    hash: bytes
 
 
 class Claim(Enum):
@@ -87,6 +125,20 @@ class Append(Struct, frozen=True, gc=False):
     """
 
 
+class Head(Struct, frozen=True, gc=False, array_like=True):
+    """All that the store keeps about a stream beside its records."""
+
+    stream: bytes
+    seq: int = 0
+    position: int = 0
+    hash: bytes = bytes(32)
+    owner: int = 0
+    """Who took it last and has not released it, dead or alive, or 0."""
+    wake: tuple[str, int] | None = None
+    poked: bool = False
+    erased: bool = False
+
+
 class Store(Protocol):
     """One open handle on a log. Each handle that holds a stream or serves a queue is an owner."""
 
@@ -108,6 +160,12 @@ class Store(Protocol):
 
     def scan(self, after: int, limit: int) -> list[Record]:
         """The next records after a position: at most `limit`, and fewer if they are large."""
+
+    def links(self, positions: Collection[int]) -> dict[int, Link]:
+        """The records at some positions, without their bodies."""
+
+    def heads(self, after: bytes, limit: int) -> list[Head]:
+        """The heads of at most `limit` streams greater than `after`, by stream."""
 
     def wait(self, after: int, timeout: float) -> int:
         """The size of the log, as soon as it exceeds `after` or `timeout` seconds have passed."""

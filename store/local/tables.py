@@ -1,0 +1,240 @@
+"""The keys and values of the log's one LMDB tree, as seen through one transaction.
+
+The newest blocks, the state and the heads of held streams sort next to each other, so that
+the usual commit dirties one path of the tree, however many streams are at rest.
+"""
+
+import struct
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from refold.store.hashes import stream_name
+from refold.store.interface import DamagedLog, Head, Record
+from refold.store.local import blocks
+from refold.store.plan import Plan, queue_bytes
+
+if TYPE_CHECKING:
+    import lmdb
+
+BLOCK, STATE, HELD, OWNER, POKE, RESTING, ROW, WAKE = (bytes([tag]) for tag in b"bchoprvw")
+
+_T = TypeVar("_T")
+_number = struct.Struct(">Q")
+_block_key = struct.Struct(">cQ").pack
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class State(Struct, array_like=True):
+    size: int = 0
+    loose_records: int = 0
+    """How many of the last records are in small blocks that have yet to be joined."""
+    loose_bytes: int = 0
+
+
+_STATE = msgspec.msgpack.Decoder(State)
+_HEAD = msgspec.msgpack.Decoder(Head)
+_QUEUES = msgspec.msgpack.Decoder(list[bytes])
+
+
+class Tables:
+    """Nothing that it returns refers to the memory map."""
+
+    def __init__(self, txn: "lmdb.Transaction[Any]") -> None:
+        self.txn = txn
+
+    def state(self) -> State:
+        value = self.txn.get(STATE)
+        if value is None:
+            raise DamagedLog("the log has lost its state")
+        return _decode(_STATE, value)
+
+    def put_state(self, state: State) -> None:
+        self.txn.put(STATE, _encode(state))
+
+    def between(
+        self, start: bytes, stop: bytes, *, reverse: bool = False
+    ) -> Iterator[tuple[bytes, bytes]]:
+        cursor = self.txn.cursor()
+        if reverse:
+            found = cursor.prev() if cursor.set_range(stop) else cursor.last()
+        else:
+            found = cursor.set_range(start)
+        if found:
+            for view, value in cursor.iterprev() if reverse else cursor.iternext():
+                if not start <= (key := bytes(view)) < stop:
+                    return
+                yield key, bytes(value)
+
+    def under(self, table: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        return self.between(table + start, bytes([table[0] + 1]))
+
+    # Records
+
+    def block(self, position: int) -> tuple[blocks.Block, int, int]:
+        """The block that holds a position, and its first and last positions."""
+        cursor = self.txn.cursor()
+        if 0 < position < 2**64 and cursor.set_range(_block_key(BLOCK, position)):
+            key, block = cursor.item()
+            first = blocks.first_position(block)
+            if len(key) == 9 and key[:1] == BLOCK and 0 < first <= position:
+                return block, first, _number.unpack_from(key, 1)[0]
+        raise blocks.missing(position)
+
+    def records(self, start: int, end: int) -> Iterator[Record]:
+        """From one position up to and including another."""
+        while start <= end:
+            block, first, last = self.block(start)
+            for position in range(start, min(last, end) + 1):
+                yield blocks.record_at(block, first, position)
+            start = last + 1
+
+    def chain(self, head: Head, after: int) -> list[Record]:
+        """A stream's records after a sequence number, found backwards from its head."""
+        stream, position = head.stream, head.position
+        cursor, record_at = self.txn.cursor(), blocks.record_at
+        block: blocks.Block = b""
+        first = position + 1
+        records = []
+        for seq in range(head.seq, max(after, 0), -1):
+            if position < first:
+                if position < 1 or not cursor.set_range(_block_key(BLOCK, position)):
+                    raise _broken(stream, seq)
+                block = cursor.value()
+                first = blocks.first_position(block)
+            record = record_at(block, first, position)
+            if record.seq != seq or record.stream != stream or record.previous >= position:
+                raise _broken(stream, seq)
+            records.append(record)
+            position = record.previous
+        if records and records[0].hash != head.hash:
+            raise _broken(stream, head.seq)
+        if after <= 0 and position:
+            raise _broken(stream, 1)
+        records.reverse()
+        return records
+
+    def add_records(self, state: State, records: Sequence[Record]) -> None:
+        """Small blocks stay loose until together they fill one, and are then joined."""
+        for part in blocks.split(records):
+            block = blocks.pack(part)
+            if state.loose_bytes + len(block) < blocks.FULL_BYTES:
+                state.loose_records += len(part)
+                state.loose_bytes += len(block)
+            elif state.loose_records:
+                start = state.size - state.loose_records + 1
+                block = blocks.pack([*self.records(start, state.size), *part])
+                for key, _ in list(self.under(BLOCK, _number.pack(start))):
+                    self.txn.delete(key)
+                state.loose_records = state.loose_bytes = 0
+            state.size = part[-1].position
+            self.txn.put(_block_key(BLOCK, state.size), block)
+
+    # Streams
+
+    def heads(self, streams: Collection[bytes]) -> dict[bytes, Head]:
+        heads: dict[bytes, Head] = {}
+        cursor = self.txn.cursor()
+        for table in HELD, RESTING:
+            if keys := [table + stream for stream in streams if stream not in heads]:
+                for key, value in cursor.getmulti(keys):
+                    head = _decode(_HEAD, value)
+                    if head.stream != key[1:]:
+                        raise _broken(bytes(key[1:]), head.seq)
+                    heads[head.stream] = head
+        return heads
+
+    def heads_in(self, table: bytes, after: bytes = b"") -> Iterator[Head]:
+        for key, value in self.under(table, after + b"\0"):
+            head = _decode(_HEAD, value)
+            if head.stream != key[1:]:
+                raise _broken(key[1:], head.seq)
+            yield head
+
+    def write(self, state: State, plan: Plan) -> None:
+        changes: dict[bytes, bytes | None] = {ROW + key: row for key, row in plan.rows.items()}
+        before = plan.before
+        for stream, head in plan.heads.items():
+            old = before.get(stream)
+            if old and head.owner and head.owner == old.owner and head.poked == old.poked:
+                changes[HELD + stream] = _encode(head)
+            elif old != head:
+                changes.update(dict.fromkeys(_entries(old) if old else ()))
+                changes.update(_entries(head))
+        if plan.records:
+            self.add_records(state, plan.records)
+            changes[STATE] = _encode(state)
+        self._change(changes)
+
+    def _change(self, changes: Mapping[bytes, bytes | None]) -> None:
+        puts = []
+        for key, value in changes.items():
+            if value is None:
+                self.txn.delete(key)
+            else:
+                puts.append((key, value))
+        self.txn.cursor().putmulti(puts)
+
+    # Owners and wakes
+
+    def owners(self) -> dict[int, list[bytes]]:
+        """Owners that have not been found dead yet, and the queues that they serve."""
+        return {int.from_bytes(key[1:]): _decode(_QUEUES, v) for key, v in self.under(OWNER)}
+
+    def put_owner(self, owner: int, queues: Collection[bytes]) -> None:
+        self.txn.put(OWNER + _number.pack(owner), _encode(list(queues)))
+
+    def delete_owner(self, owner: int) -> None:
+        self.txn.delete(OWNER + _number.pack(owner))
+
+    def pokes(self, owner: int) -> list[bytes]:
+        keys = self.between(POKE + _number.pack(owner), POKE + _number.pack(owner + 1))
+        return [key[9:] for key, _ in keys]
+
+    def wakes(self, queue: str, now: int) -> Iterator[tuple[int, str, bytes]]:
+        prefix = _queue_prefix(queue)
+        last = prefix + _time_key(min(now, 2**63 - 1)) + b"\xff" * 17
+        for key, _ in self.between(prefix, last):
+            yield int.from_bytes(key[-24:-16]), queue, key[-16:]
+
+    def queues(self) -> Iterator[str]:
+        start = b""
+        while found := next(self.under(WAKE, start), None):
+            prefix = found[0][1:-24]
+            yield prefix[1:].decode(errors="replace")
+            start = prefix + b"\xff" * 25
+
+
+def _entries(head: Head) -> dict[bytes, bytes]:
+    """Everything that the tree holds for a head."""
+    stream = head.stream
+    if head == Head(stream):
+        return {}
+    entries = {(HELD if head.owner else RESTING) + stream: _encode(head)}
+    if head.owner and head.poked:
+        entries[POKE + _number.pack(head.owner) + stream] = b""
+    if not head.owner and head.wake:
+        entries[_queue_prefix(head.wake[0]) + _time_key(head.wake[1]) + stream] = b""
+    return entries
+
+
+def _queue_prefix(queue: str) -> bytes:
+    name = queue_bytes(queue)
+    return WAKE + bytes([len(name)]) + name
+
+
+def _time_key(time: int) -> bytes:
+    return _number.pack(time + 2**63)
+
+
+def _decode(decoder: "msgspec.msgpack.Decoder[_T]", value: blocks.Block) -> _T:
+    try:
+        return decoder.decode(value)
+    except (ValueError, RecursionError) as error:
+        raise DamagedLog(f"the log's bookkeeping is damaged: {error}") from None
+
+
+def _broken(stream: bytes, seq: int) -> DamagedLog:
+    return DamagedLog(f"stream {stream_name(stream)} is damaged: its chain breaks at number {seq}")
