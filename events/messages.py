@@ -22,6 +22,8 @@ class Reasoning(Value, tag="reasoning", frozen=True):
     text: str = ""
     provider: str | None = None
     data: Any = None
+    bound: bool = False
+    """The provider refuses this block once anything before it has changed."""
 
 
 class Image(Value, tag="image", frozen=True):

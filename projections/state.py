@@ -1,0 +1,294 @@
+"""What is known of a run at one position of its stream.
+
+The fold changes a `RunState` in place, but only by replacing fields or by appending, so a shallow
+copy is a snapshot.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from refold.events.definitions import Definition, Effort, Risk, ToolDefinition
+from refold.events.ids import RunId
+from refold.events.messages import Message, ToolCall, ToolResult, Usage
+from refold.events.requests import Settings, ToolSchema
+from refold.events.run import (
+    CaseQueued,
+    CaseRef,
+    CodeMissing,
+    Decided,
+    ModelFailed,
+    Outcome,
+    Reason,
+    Review,
+    RunEnding,
+    RunStarted,
+    StepRetried,
+    StepStarted,
+    Verdict,
+)
+from refold.projections.history import History
+from refold.projections.keys import Trail
+
+Status = Literal["running", "waiting", "completed", "aborted", "failed"]
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def moment(time: int) -> datetime:
+    """A record's time as a UTC datetime."""
+    return _EPOCH + timedelta(microseconds=time)
+
+
+def micros(when: datetime) -> int:
+    return (when.astimezone(UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+class Recorded:
+    """A definition from the log, with its digest and the look-ups that every step needs."""
+
+    __slots__ = ("definition", "digest", "frame", "tools")
+
+    def __init__(self, definition: Definition, digest: str) -> None:
+        self.definition = definition
+        self.digest = digest
+        self.tools = {tool.schema.name: tool for tool in definition.tools}
+        self.frame = Frame(
+            definition.prompt.text,
+            tuple(tool.schema for tool in definition.tools if tool.active),
+            definition.settings or Settings(),
+            definition.models,
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recorded) and self.digest == other.digest
+
+
+class Frame(Struct, frozen=True):
+    """All of a request but its history."""
+
+    prompt: str
+    tools: tuple[ToolSchema, ...]
+    settings: Settings
+    models: tuple[str, ...]
+    before: tuple[Message, ...] = ()
+    after: tuple[Message, ...] = ()
+
+
+CallStatus = Literal[
+    "proposed",  # not yet through the gate
+    "refused",  # will be answered with `note`
+    "unapproved",  # needs an approval that has not been asked for
+    "suspended",  # waits for an approval or an answer
+    "ready",
+    "running",
+    "delegated",  # a sub-agent has it
+    "doubted",  # ended without a result, for the reason in `note`
+    "unknown",  # waits to be settled
+    "answered",
+]
+
+
+class Call(Struct, frozen=True):
+    index: int
+    proposal: ToolCall
+    tool: ToolDefinition | None
+    """None if the step did not offer a tool of this name."""
+    arguments: str
+    status: CallStatus = "proposed"
+    review: Review | None = None
+    verdict: Verdict | None = None
+    note: str = ""
+    attempt: int = 0
+    doubts: int = 0
+    overlaps_from: int = 0
+    """The first call whose result it had not seen when it started."""
+    wrote: tuple[str, ...] = ()
+    """The exclusive keys that it updated."""
+    approval: Decided | None = None
+    case: CaseRef | None = None
+    opened: bool = False
+    """Whether `case` was read for the attempt to come."""
+    answers: tuple[str, ...] = ()
+    result: ToolResult | None = None
+
+
+class Step(Struct, frozen=True):
+    iteration: int
+    frame: Frame
+    intent: StepStarted | StepRetried | None
+    """The attempt in flight."""
+    model: str
+    attempt: int = 1
+    failures: tuple[ModelFailed, ...] = ()
+    failed_at: int = 0
+    reply: Message | None = None
+    finish: str | None = None
+    stage: Literal["asking", "replied", "reviewed", "gated", "checked", "over"] = "asking"
+
+
+class PendingItem(Struct, frozen=True, omit_defaults=True):
+    """Something that waits for a person."""
+
+    id: str
+    kind: Literal["approval", "question", "unknown_outcome", "blocked"]
+    run_id: RunId
+    since: datetime
+    account: str | None = None
+    reason: str = ""
+    """The question, or why the outcome is unknown or the run is blocked."""
+    tool: str | None = None
+    arguments: Any = None
+    options: tuple[str, ...] = ()
+    case: CaseRef | None = None
+    expires: datetime | None = None
+
+
+class Item(Struct, frozen=True):
+    """A pending item, with what the decisions know of it."""
+
+    shown: PendingItem
+    call: int | None = None
+    reconciles: int = 0
+    due: int | None = None
+    """When it expires, or when its reconciler is next asked."""
+
+
+class Child(Struct, frozen=True):
+    agent: str
+    prompt: str
+    background: bool
+    status: Literal["running"] | Outcome = "running"
+
+
+class Boundary(Struct, frozen=True):
+    summary: str | None
+    pre_tokens: int
+    post_tokens: int
+    timestamp_ms: int
+
+
+class RunSummary(Struct, frozen=True, omit_defaults=True):
+    """A run as it stood when it last started, waited, resumed, ended or took up a new tool."""
+
+    run_id: RunId
+    agent: str
+    status: Status
+    started_at: datetime
+    updated_at: datetime
+    thread: str | None = None
+    account: str | None = None
+    reason: str = ""
+    steps: int = 0
+    usage: Usage = Usage()
+    cost: float = 0.0
+    tools: tuple[str, ...] = ()
+    prompts: tuple[tuple[str, str], ...] = ()
+    """The name and version of each named prompt."""
+    parent: RunId | None = None
+    imported: bool = False
+
+
+class Budget(Struct, frozen=True):
+    iterations: int
+    repairs: int
+    tokens: int | None
+    cost: float | None
+    deadline: int | None
+
+
+class RunState(Struct, kw_only=True):
+    id: RunId
+    start: RunStarted
+    started_at: int
+    origin: Recorded
+    """The agent that was asked. Its stop conditions hold through handoffs."""
+    agent: Recorded
+    budget: Budget
+    forbid: tuple[Risk, ...]
+    updated_at: int
+    status: Status = "running"
+    waiting_on: str | None = None
+    stop: RunEnding | None = None
+    """An end that something asked for."""
+    ending: RunEnding | None = None
+    summary: RunSummary | None = None
+
+    has_turn: bool = False
+    previous: RunId | None = None
+    messages: list[Message] = field(default_factory=list)
+    """This run's own transcript."""
+    history: History = field(default_factory=History)
+    inbox: tuple[Message, ...] = ()
+    trails: dict[str, Trail] = field(default_factory=dict)
+
+    steps: int = 0
+    step: Step | None = None
+    calls: tuple[Call, ...] = ()
+    answered: int = 0
+    """Results enter history in call order, so this is also the next call to be answered."""
+    hooks_due: tuple[tuple[Any, int | None], ...] = ()
+    """Phases, each with its call if it has one."""
+    prepared: bool = False
+    """Whether the hooks before the next model call have had their turn."""
+
+    usage: Usage = Usage()
+    cost: float = 0.0
+    errors: int = 0
+    repairs: int = 0
+    recent: tuple[bytes, ...] = ()
+    """What the latest steps called, for noticing loops."""
+    tools_used: tuple[str, ...] = ()
+    prompts: tuple[tuple[str, str], ...] = ()
+
+    items: dict[int, Item] = field(default_factory=dict)
+    items_opened: int = 0
+    decisions: dict[int, Decided] = field(default_factory=dict)
+    children: dict[RunId, Child] = field(default_factory=dict)
+    case_turn: CaseQueued | None = None
+    case_granted: bool = False
+
+    compacting: int | None = None
+    compacted_at: int = -1
+    """The number of steps at the last attempt, since each step gets one."""
+    boundaries: tuple[Boundary, ...] = ()
+    reach: int | None = None
+    """How many messages of earlier runs its last compaction kept."""
+
+    driven: bool = False
+    resumptions: int = 0
+    crashes: int = 0
+    """Processes that died driving it since it last made progress."""
+    missing: CodeMissing | None = None
+    blocked: bool = False
+
+    @property
+    def effort(self) -> Effort:
+        return self.start.effort
+
+    @property
+    def finished(self) -> bool:
+        return self.status != "running" and self.status != "waiting"
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.ending.reason if self.ending else None
+
+    @property
+    def text(self) -> str | None:
+        """What the model said last in this run, even if it was interrupted."""
+        spoken = (m.text for m in reversed(self.messages) if m.role == "assistant")
+        return next(spoken, None) if self.reason == Reason("end_turn") else next(filter(None, spoken), None)
+
+    @property
+    def live_children(self) -> list[RunId]:
+        return [run_id for run_id, child in self.children.items() if child.status == "running"]
+
+
+def arguments_of(text: str) -> Any:
+    """A call's arguments as data, or as they came if they are not JSON."""
+    try:
+        return msgspec.json.decode(text.strip() or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return text
