@@ -173,7 +173,8 @@ class StepStarted(Decision, tag="step_started", frozen=True):
 class StepRetried(Decision, tag="step_retried", frozen=True):
     step: int
     attempt: int
-    model: str
+    fallback: int = 0
+    """Which of the step's models is asked; 0 is the first choice."""
 
 
 class ModelReplied(Input, tag="model_replied", frozen=True):

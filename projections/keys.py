@@ -36,7 +36,11 @@ class Reducer(Generic[V, U]):
     def __init_subclass__(cls) -> None:
         for base in vars(cls).get("__orig_bases__", ()):
             origin = get_origin(base)
-            if isinstance(origin, type) and issubclass(origin, Reducer) and len(get_args(base)) == 2:
+            if (
+                isinstance(origin, type)
+                and issubclass(origin, Reducer)
+                and len(get_args(base)) == 2
+            ):
                 cls._types = get_args(base)
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from refold.events.definitions import Definition, Effort, Risk, ToolDefinition
+from refold.events.definitions import Definition, Effort, Phase, Risk, ToolDefinition
 from refold.events.ids import RunId
 from refold.events.messages import Message, ToolCall, ToolResult, Usage
 from refold.events.requests import Settings, ToolSchema
@@ -101,6 +101,8 @@ class Call(Struct, frozen=True):
     verdict: Verdict | None = None
     note: str = ""
     attempt: int = 0
+    unstarted: int = 0
+    """The last attempt that is known to have had no effect."""
     doubts: int = 0
     overlaps_from: int = 0
     """The first call whose result it had not seen when it started."""
@@ -113,19 +115,34 @@ class Call(Struct, frozen=True):
     answers: tuple[str, ...] = ()
     result: ToolResult | None = None
 
+    @property
+    def may_have_acted(self) -> bool:
+        """Whether its latest attempt may have had an effect."""
+        return (
+            self.attempt > self.unstarted and self.tool is not None and self.tool.effect != "read"
+        )
+
 
 class Step(Struct, frozen=True):
     iteration: int
     frame: Frame
     intent: StepStarted | StepRetried | None
     """The attempt in flight."""
-    model: str
     attempt: int = 1
-    failures: tuple[ModelFailed, ...] = ()
+    fallback: int = 0
+    failures: int = 0
+    tries: int = 0
+    """Failures of the present model."""
+    failure: ModelFailed | None = None
+    """How the last attempt ended, unless it was cut off with its process."""
     failed_at: int = 0
     reply: Message | None = None
     finish: str | None = None
     stage: Literal["asking", "replied", "reviewed", "gated", "checked", "over"] = "asking"
+
+    @property
+    def model(self) -> str:
+        return self.frame.models[self.fallback]
 
 
 class PendingItem(Struct, frozen=True, omit_defaults=True):
@@ -228,10 +245,10 @@ class RunState(Struct, kw_only=True):
     calls: tuple[Call, ...] = ()
     answered: int = 0
     """Results enter history in call order, so this is also the next call to be answered."""
-    hooks_due: tuple[tuple[Any, int | None], ...] = ()
+    hooks_due: tuple[tuple[Phase, int | None], ...] = ()
     """Phases, each with its call if it has one."""
     prepared: bool = False
-    """Whether the hooks before the next model call have had their turn."""
+    """Whether the hooks before the next model call, or before the end, have had their turn."""
 
     usage: Usage = Usage()
     cost: float = 0.0
@@ -279,7 +296,16 @@ class RunState(Struct, kw_only=True):
     def text(self) -> str | None:
         """What the model said last in this run, even if it was interrupted."""
         spoken = (m.text for m in reversed(self.messages) if m.role == "assistant")
-        return next(spoken, None) if self.reason == Reason("end_turn") else next(filter(None, spoken), None)
+        if self.status == "completed" and self.step and self.step.reply and not self.calls:
+            return self.step.reply.text
+        return next(filter(None, spoken), None)
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether a model call or a tool call has started and not ended."""
+        if self.step is not None and self.step.intent is not None:
+            return True
+        return any(call.status == "running" for call in self.calls[self.answered :])
 
     @property
     def live_children(self) -> list[RunId]:

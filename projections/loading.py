@@ -1,0 +1,113 @@
+"""Reading streams from a store and folding them into states."""
+
+from collections.abc import Iterator, Sequence
+
+from refold.events import codec
+from refold.events.errors import NotFound
+from refold.events.ids import RunId
+from refold.events.run import Compacted, Event, RunStarted, TurnBegan
+from refold.events.shared import AgentDefined
+from refold.projections.fold import Sources, begin, fold
+from refold.projections.history import History
+from refold.projections.keys import Trail
+from refold.projections.state import Recorded, RunState
+from refold.store.hashes import check_stream
+from refold.store.interface import DamagedLog, Record, Store
+
+Heritage = tuple[History, dict[str, Trail]]
+Timeline = list[tuple[Record, list[Event]]]
+
+
+class Erased(NotFound):
+    """The run was in this log, and its content has been erased."""
+
+
+def timeline_of(records: Sequence[Record]) -> Timeline:
+    if records and not records[0].body:
+        raise Erased(f"run {RunId(bytes=records[0].stream)} was erased")
+    return [(record, codec.decode(record.body)) for record in records]
+
+
+def unfold(
+    run_id: RunId, timeline: Timeline, sources: Sources, state: RunState | None = None
+) -> Iterator[tuple[Record, Event, RunState]]:
+    """Each event with the state just after it. It is one state, changing in place."""
+    for record, events in timeline:
+        for event in events:
+            if state is not None:
+                fold(state, event, record.time, sources)
+            elif type(event) is RunStarted:
+                state = begin(run_id, event, record.time, sources)
+            else:
+                raise NotFound(f"there is no run {run_id}")
+            yield record, event, state
+
+
+def fold_run(
+    run_id: RunId, timeline: Timeline, sources: Sources, state: RunState | None = None
+) -> RunState:
+    for _, _, state in unfold(run_id, timeline, sources, state):  # noqa: B020
+        pass
+    if state is None:
+        raise NotFound(f"there is no run {run_id}")
+    return state
+
+
+def bequest(state: RunState) -> Heritage:
+    """What a finished run leaves to the next run of its thread."""
+    return state.history, {key: trail for key, trail in state.trails.items() if trail.thread}
+
+
+class Given:
+    """Sources with the heritage at hand; without one, a run is folded as if it came first."""
+
+    def __init__(self, loader: Sources, heritage: Heritage | None = None) -> None:
+        self.definition = loader.definition
+        self._heritage = heritage
+
+    def heritage(self, previous: RunId) -> Heritage:
+        return self._heritage or (History(), {})
+
+
+class Loader:
+    """Sources that read a store. Whatever a run will act on is checked against its hashes."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._definitions: dict[str, Recorded] = {}
+
+    def checked(self, stream: bytes) -> list[Record]:
+        records = self.store.read(stream)
+        check_stream(records)
+        return records
+
+    def definition(self, digest: str) -> Recorded:
+        if (known := self._definitions.get(digest)) is None:
+            match timeline_of(self.checked(codec.definition_stream(digest))):
+                case [(_, [AgentDefined(definition)])] if codec.digest_of(definition) == digest:
+                    known = self._definitions[digest] = Recorded(definition, digest)
+                case _:
+                    raise DamagedLog(f"the log lacks the agent definition {digest}")
+        return known
+
+    def heritage(self, previous: RunId) -> Heritage:
+        heritage = None
+        for run_id, timeline in reversed(self._lineage(previous)):
+            heritage = bequest(fold_run(run_id, timeline, Given(self, heritage)))
+        return heritage or (History(), {})
+
+    def _lineage(self, latest: RunId) -> list[tuple[RunId, Timeline]]:
+        """A thread's runs from the latest back, as far as its last compaction reaches."""
+        lineage = []
+        needed: int | None = None
+        run_id: RunId | None = latest
+        while run_id is not None and (needed is None or needed > 0):
+            timeline = timeline_of(self.checked(run_id.bytes))
+            lineage.append((run_id, timeline))
+            events = [event for _, batch in timeline for event in batch]
+            if needed is not None:
+                needed -= len(fold_run(run_id, timeline, Given(self)).messages)
+            elif any(type(event) is Compacted for event in events):
+                needed = fold_run(run_id, timeline, Given(self)).reach
+            run_id = next((e.previous for e in events if type(e) is TurnBegan), None)
+        return lineage
