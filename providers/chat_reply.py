@@ -17,6 +17,7 @@ from refold.events.requests import (
 from refold.providers import failures
 from refold.providers.chat_format import Json
 from refold.providers.history import arguments_of
+from refold.providers.sdk import completion
 
 DONE = "[DONE]"
 LONGEST_ID = 40
@@ -70,6 +71,12 @@ class _Call:
     name: str = ""
     fragments: list[str] = field(default_factory=list)
     extra: Any = None
+    named_again: bool = False
+    """Its name came again with no text. That opens another call if an object follows."""
+
+    @property
+    def is_whole(self) -> bool:
+        return arguments_of("".join(self.fragments)) is not None
 
 
 class ChatReply:
@@ -119,20 +126,13 @@ class ChatReply:
             parts.append(Opaque(self._provider, {"extra_content": self._extra}))
         if self._text:
             parts.append(Text("".join(self._text)))
-        finish = "refusal" if self._refused else _FINISHES.get(self._finish, "other")
         for call in self._calls:
-            arguments = "".join(call.fragments)
-            if not arguments.strip() and finish == "max_tokens" and call is self._calls[-1]:
-                arguments = (
-                    "{"  # empty text would run the tool as if it had been given no arguments
-                )
             data = {"extra_content": call.extra} if call.extra else None
             provider = self._provider if data or len(call.id) > LONGEST_ID else None
-            parts.append(ToolCall(call.id, call.name, arguments, provider, data))
-        if self._calls and finish == "end_turn":
-            finish = "tool_use"
+            parts.append(ToolCall(call.id, call.name, "".join(call.fragments), provider, data))
+        finish = "refusal" if self._refused else _FINISHES.get(self._finish, "other")
         usage = _usage(self._usage) if self._usage else None
-        return Completion(tuple(parts), finish, usage, str(self._id or "") or None, self._finish)
+        return completion(parts, finish, usage, self._id, self._finish)
 
     def _read(self, delta: Json, deltas: list[Delta]) -> None:
         if thought := delta.get("reasoning_content"):
@@ -194,12 +194,17 @@ class ChatReply:
         index = fragment.get("index")
         call = self._continued(index, call_id, name, text)
         if call is None:
-            call = _Call(len(self._calls))
+            before = self._at_index.get(index)
+            call = _Call(len(self._calls), name=name or (before.name if before else ""))
             self._calls.append(call)
+        elif call_id and name and text.startswith("{") and _is_echo(call, text):
+            text = ""
+        elif name != call.name:
+            call.name += name
+        else:
+            call.named_again = not text
         self._at_index[index] = self._at_index[None] = call
         call.id = call.id or call_id
-        if name != call.name:
-            call.name += name
         call.fragments.append(text)
         call.extra = fragment.get("extra_content") or call.extra
         return ToolCallDelta(call.number, call.name, text)
@@ -217,13 +222,16 @@ class ChatReply:
             if earlier is None:
                 return None if name else call
             call = earlier
-        if not name or not call.name:
-            return call
-        if name != call.name:
-            is_rest_of_name = index is not None and not call_id and not any(call.fragments)
+        if name and call.name and name != call.name:
+            is_rest_of_name = call.id and not call_id and not any(call.fragments)
             return call if is_rest_of_name else None
-        may_start = text.lstrip().startswith("{") or (not text and not call_id)
-        return None if may_start and arguments_of("".join(call.fragments)) is not None else call
+        opens = (name or call.named_again) and text.lstrip().startswith("{") and call.is_whole
+        return None if opens and not (call_id and _is_echo(call, text)) else call
+
+
+def _is_echo(call: _Call, text: str) -> bool:
+    """Some gateways send a call once more, whole, at its end. It must not run twice."""
+    return "".join(call.fragments) == text and call.is_whole
 
 
 def _joined(pieces: list[Json]) -> Json:

@@ -11,15 +11,16 @@ from urllib.parse import quote
 from refold.agents.model import ModelError
 
 _LONGEST_MESSAGE = 2000
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 # Codes that overrule the status: an empty account is a 429, and a garbled call on Groq is a 400.
-_PERMANENT_CODES = {"insufficient_quota", "enforced_spend_limit_reached"}
+_OUT_OF_FUNDS = re.compile("insufficient_quota|credit_balance|spend_limit|usage_limit")
 _PASSING_CODES = {"tool_use_failed", "rate_limit_exceeded"}
 
 # An error inside a stream often has no status. Unless its name blames the request, it may pass.
 _BLAMES_REQUEST = re.compile(
     "invalid|authentication|permission|billing|not_found|too_large|context_(length|size)"
-    "|content_filter|policy|unsupported|image_|validation",
+    "|content_filter|policy|unsupported|image|residency|validation",
     re.IGNORECASE,
 )
 
@@ -42,7 +43,7 @@ def reported(
 
     if headers.get("x-should-retry") in ("true", "false"):
         passing = headers["x-should-retry"] == "true"
-    elif _PERMANENT_CODES.intersection(codes):
+    elif any(map(_OUT_OF_FUNDS.search, codes)):
         passing = False
     elif _PASSING_CODES.intersection(codes):
         passing = status != 413  # Groq's word for a request that exceeds a whole minute's quota
@@ -56,7 +57,7 @@ def reported(
     if isinstance(metadata, dict) and metadata.get("raw"):  # OpenRouter's upstream cause
         text += f": {metadata['raw']}"
     return ModelError(
-        f"HTTP {status}: {text}" if status else text,
+        f"status {status}: {text}" if status else text,
         code=codes[0] if codes else f"http_{status}" if status else "error",
         passing=passing,
         retry_after=_retry_after(headers),
@@ -67,13 +68,51 @@ def cut_off() -> ModelError:
     return ModelError("the stream ended before the reply did", code="cut_off", passing=True)
 
 
-def credentials(url: Any, headers: Mapping[str, str]) -> list[str]:
-    """Whatever in a request's URL and headers could be secret."""
-    found = [url.username, url.password, *url.params.values()]
-    for name, value in headers.items():
-        if isinstance(value, str) and not _PUBLIC_HEADERS.fullmatch(name.lower()):
-            found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
-    return found
+async def check_is_stream(response: Any) -> None:
+    """Some gateways answer 200 with an error as plain JSON, and a wrong URL with a web page."""
+    kind = response.headers.get("content-type", "").partition(";")[0]
+    if kind not in ("application/json", "text/html"):
+        return
+    body = await response.aread()
+    if body.lstrip().startswith((b"data:", b"event:", b":")):
+        return
+    if kind == "application/json" and "error" in (answer := response.json()):
+        raise reported(answer)
+    raise ModelError(f"the server sent {kind}, not a stream: check its URL", code="not_a_stream")
+
+
+def classed(error: Exception, sdk: Any, response: Any) -> ModelError:
+    """Whatever a call raised, before its `response` began or after."""
+    if isinstance(error, ModelError):
+        return error
+    if isinstance(error, sdk.APIStatusError) and response is None:
+        return reported(error.body, error.status_code, error.response.headers)
+    lost = isinstance(error, sdk.APIConnectionError)
+    if isinstance(error, sdk.APIError) and not lost:
+        return reported(error.body or error.message)
+    cause = (lost and error.__cause__) or error
+    kind = type(cause).__name__
+    text = f"{kind}: {cause}".removesuffix(": ")
+    if "Could not resolve authentication" in text:  # Anthropic's words name no variable
+        return ModelError("there is no key: set ANTHROPIC_API_KEY", code="configuration")
+    if kind in ("UnsupportedProtocol", "LocalProtocolError") or (response is None and not lost):
+        return ModelError(f"the request could not be sent ({text})", code="configuration")
+    if not lost and isinstance(error, _MALFORMED):
+        return ModelError(f"the stream is malformed ({text})", code="bad_stream", passing=True)
+    host = _sent(error, response).url.netloc.decode()
+    code = "timeout" if "Timeout" in kind else "connection"
+    return ModelError(f"the connection to {host} failed ({text})", code=code, passing=True)
+
+
+def credentials(client: Any, error: Exception, response: Any) -> list[str]:
+    """Whatever in the client and in the failed request could be secret."""
+    found = [client.base_url.username, client.base_url.password, getattr(client, "api_key", None)]
+    if sent := _sent(error, response):
+        found += sent.url.params.values()
+        for name, value in sent.headers.items():
+            if not _PUBLIC_HEADERS.fullmatch(name):
+                found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
+    return [secret for secret in found if isinstance(secret, str)]
 
 
 def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError:
@@ -81,7 +120,7 @@ def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError
     forms = {form for secret in secrets for form in (secret.strip(), quote(secret, safe=""))}
     patterns = [
         # A placeholder key such as "x" must not eat the letters of other words.
-        re.escape(form) if len(form) >= 8 else rf"\b{re.escape(form)}\b"
+        re.escape(form) if len(form) >= 8 else rf"(?<![\w-]){re.escape(form)}(?![\w-])"
         for form in sorted(filter(None, forms), key=len, reverse=True)
     ]
     # Servers also echo keys in part, and name the URLs of their own upstreams.
@@ -92,6 +131,10 @@ def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError
         passing=error.passing,
         retry_after=error.retry_after,
     )
+
+
+def _sent(error: Exception, response: Any) -> Any:
+    return getattr(error if response is None else response, "request", None)
 
 
 def _error_object(body: object) -> dict[str, Any]:

@@ -6,54 +6,72 @@ Prompt caches and signed thinking depend on that.
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from refold.events.messages import Message, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
+from refold.events.messages import (
+    File,
+    Image,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from refold.events.requests import Request
 
+Turn = tuple[str, list[Part]]
+"""A role and what it says."""
+
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def sendable(
-    messages: Sequence[Message], provider: str, legal_id: re.Pattern[str]
-) -> Iterator[tuple[str, list[Part]]]:
-    """The role and the parts of each message that has something to say.
+    request: Request, wish: str, provider: str, legal_id: re.Pattern[str]
+) -> tuple[str, list[Turn]]:
+    """The whole prompt, which takes in leading system messages and `wish`, and the turns after it.
 
-    Other providers' data and empty text are left out. Calls get ids that are legal and unique,
-    and arguments that are a JSON object.
+    Other providers' data, empty text and empty replies are left out. Calls get ids that are legal
+    and unique, and arguments that are a JSON object.
     """
+    prompts = [request.prompt]
+    turns: list[Turn] = []
     used: set[str] = set()
     awaited: dict[str, list[str]] = {}  # the ids sent for the last reply's calls, by recorded id
-    for message in messages:
-        if message.role == "assistant":
+    for message in request.messages:
+        role = message.role
+        if role == "system" and not turns:
+            prompts.append(message.text)
+            continue
+        if role == "assistant":
             awaited = {}
         parts: list[Part] = []
         for part in message.parts:
             if type(part) is Text:
-                if not part.text:
-                    continue
+                if part.text:
+                    parts.append(part)
             elif type(part) is ToolCall:
-                call = _sendable_call(part, provider, legal_id, used)
+                parts.append(call := _call(part, provider, legal_id, used))
                 awaited.setdefault(part.id, []).append(call.id)
-                part = call
             elif type(part) is ToolResult:
-                if (ids := awaited.get(part.call_id)) and (sent := ids.pop(0)) != part.call_id:
-                    part = replace(part, call_id=sent)
-                if not isinstance(part.content, str):
-                    own = [
-                        p for p in part.content if type(p) is not Opaque or p.provider == provider
-                    ]
-                    part = replace(part, content=tuple(own))
-            elif isinstance(part, Reasoning | Opaque) and part.provider != provider:
-                continue
-            parts.append(part)
+                ids = awaited.get(part.call_id)
+                parts.append(_result(part, ids.pop(0) if ids else part.call_id))
+            elif not isinstance(part, Reasoning | Opaque) or part.provider == provider:
+                parts.append(part)
         while parts and type(parts[-1]) is Reasoning:  # servers refuse thought that led nowhere
             parts.pop()
-        if parts:
-            yield message.role, parts
+        if parts or role == "user":
+            turns.append((role, parts))
+    return "\n\n".join(filter(None, [*prompts, wish])), turns
+
+
+def shown(parts: Sequence[Part]) -> list[Text | Image | File]:
+    return [part for part in parts if isinstance(part, Text | Image | File)]
 
 
 def arguments_of(text: str) -> dict[str, Any] | None:
@@ -64,9 +82,7 @@ def arguments_of(text: str) -> dict[str, Any] | None:
         return None
 
 
-def _sendable_call(
-    call: ToolCall, provider: str, legal_id: re.Pattern[str], used: set[str]
-) -> ToolCall:
+def _call(call: ToolCall, provider: str, legal_id: re.Pattern[str], used: set[str]) -> ToolCall:
     own = call.provider == provider
     sent = call.id
     if not sent or sent in used or not (own or legal_id.fullmatch(sent)):
@@ -80,4 +96,7 @@ def _sendable_call(
     return ToolCall(sent, name, arguments, data=call.data if own else None)
 
 
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+def _result(result: ToolResult, call_id: str) -> ToolResult:
+    if not isinstance(result.content, str):
+        return replace(result, call_id=call_id, content=tuple(shown(result.content)))
+    return result if call_id == result.call_id else replace(result, call_id=call_id)

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from refold.agents.model import Model
 from refold.events.errors import InvalidInput
-from refold.providers.openai_chat import OpenAIChat
+from refold.providers import AnthropicMessages, OpenAIChat, OpenAIResponses
 
-_MODELS: dict[str, Callable[[str], Model]] = {model.api: model for model in (OpenAIChat,)}
+_MODELS: dict[str, Callable[[str], Model]] = {
+    model.api: model for model in (OpenAIChat, OpenAIResponses, AnthropicMessages)
+}
 
 
 def resolve_model(name: str) -> Model:

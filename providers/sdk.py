@@ -12,12 +12,18 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from refold.agents.model import ModelError
 from refold.events.errors import InvalidInput, MissingExtra
-from refold.events.requests import Completion, Delta, Request
+from refold.events.messages import Part, ToolCall, Usage
+from refold.events.requests import Completion, Delta, FinishReason, Request, Settings
 from refold.providers import failures
 from refold.providers.chat_format import Json
 from refold.providers.clients import Clients
+
+BUDGETS = {"none": 0, "low": 2_000, "medium": 8_000, "high": 16_000, "max": 32_000}
+"""The tokens of thinking that each level of reasoning stands for."""
 
 
 class Endpoint(NamedTuple):
@@ -60,6 +66,11 @@ class SdkModel(ABC):
         self._model = model
         self._ready = client
         self._clients = Clients(self._make_client)
+        self._post_options = {"max_retries": 0, **self._options}
+        if client is not None:
+            # A ready client outlives our loops. A connection left in its pool would carry the next
+            # loop's request, to be paid for, and then fail to read the answer.
+            self._post_options["headers"] = {"Connection": "close"}
 
     @property
     def name(self) -> str:
@@ -69,28 +80,30 @@ class SdkModel(ABC):
         return f"{type(self).__name__}({self._model!r})"
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta | Completion, None]:
-        async with (
-            self._clients.borrow() if self._ready is None else nullcontext(self._ready) as client
-        ):
+        lender = self._clients.borrow() if self._ready is None else nullcontext(self._ready)
+        async with lender as client:
             endpoint = Endpoint.of(self.api, client.base_url)
-            body = _merged(self._body(request, endpoint), request.settings.extra or {})
-            reply, stream = self._reply(endpoint), None
+            reply, response = self._reply(endpoint), None
             try:
                 stream = await client.post(
                     self._path,
-                    body=body,
+                    body=_merged(self._body(request, endpoint), request.settings.extra or {}),
                     cast_to=object,
                     stream=True,
                     stream_cls=self._sdk().AsyncStream[object],
-                    options={"max_retries": 0, **self._options},
+                    options=self._post_options,
                 )
+                response = stream.response
                 async with stream, aclosing(self._events(stream)) as events:
+                    await failures.check_is_stream(response)
                     async for event in events:
                         for delta in reply.feed(event):
                             yield delta
                 outcome: Completion | ModelError = reply.complete()
             except Exception as error:
-                outcome = self._failure(error, client, stream and stream.response)
+                outcome = failures.classed(error, self._sdk(), response)
+                secrets = failures.credentials(client, error, response)
+                outcome = failures.without(secrets, outcome, self.name)
         if isinstance(outcome, ModelError):
             raise outcome  # out here it has no context, which could show a key in a traceback
         yield outcome
@@ -134,39 +147,30 @@ class SdkModel(ABC):
             cause = f"{self._package.upper()}_BASE_URL is not a URL" if bad_url else str(error)
         raise failures.without([], ModelError(cause, code="configuration"), self.name)
 
-    def _failure(self, error: Exception, client: Any, response: Any) -> ModelError:
-        secrets = failures.credentials(client.base_url, {})
-        secrets += [key for key in [getattr(client, "api_key", None)] if isinstance(key, str)]
-        if sent := response.request if response is not None else getattr(error, "request", None):
-            secrets += failures.credentials(sent.url, sent.headers)
-        return failures.without(secrets, self._classed(error, client, response), self.name)
 
-    def _classed(self, error: Exception, client: Any, response: Any) -> ModelError:
-        sdk = self._sdk()
-        if isinstance(error, ModelError):
-            return error
-        if isinstance(error, sdk.APIStatusError) and response is None:
-            return failures.reported(error.body, error.status_code, error.response.headers)
-        if isinstance(error, sdk.APIConnectionError):
-            cause = error.__cause__ or error
-        elif isinstance(error, sdk.APIError):
-            return failures.reported(error.body or error.message)
-        else:
-            cause = error
-        kind = type(cause).__name__
-        text = f"{kind}: {cause}".removesuffix(": ")
-        sendable = kind not in ("UnsupportedProtocol", "LocalProtocolError")
-        if not sendable or (
-            response is None and cause is error and not isinstance(error, sdk.APIError)
-        ):
-            return ModelError(f"the request could not be sent ({text})", code="configuration")
-        if response is not None and isinstance(
-            cause, ValueError | LookupError | TypeError | AttributeError | RecursionError
-        ):
-            return ModelError(f"the stream is malformed ({text})", code="bad_stream", passing=True)
-        code = "timeout" if "Timeout" in kind else "connection"
-        message = f"the connection to {client.base_url.netloc.decode()} failed ({text})"
-        return ModelError(message, code=code, passing=True)
+def completion(
+    parts: list[Part], finish: FinishReason, usage: Usage | None, id: object, word: str | None
+) -> Completion:
+    """A reply whose label agrees with its calls."""
+    last = parts[-1] if parts else None
+    if (
+        finish in ("max_tokens", "refusal")
+        and type(last) is ToolCall
+        and not last.arguments.strip()
+    ):
+        # It was stopped before its arguments began. Empty text would run the tool without any.
+        parts[-1] = replace(last, arguments="{")
+    if finish == "end_turn" and any(type(part) is ToolCall for part in parts):
+        finish = "tool_use"
+    return Completion(tuple(parts), finish, usage, str(id) if id else None, word)
+
+
+def effort_level(settings: Settings) -> str | None:
+    """The level of reasoning, for an API that takes no budget."""
+    effort = settings.reasoning_effort
+    if not isinstance(effort, int):
+        return effort
+    return next((level for level in ("none", "low", "medium") if effort <= BUDGETS[level]), "high")
 
 
 def _merged(body: Json, extra: Json) -> Json:
