@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -24,6 +25,13 @@ _BLAMES_REQUEST = re.compile(
     re.IGNORECASE,
 )
 
+# Keys echoed in part, tokens that a client fetches for each request, and passwords in other URLs.
+_LOOKS_SECRET = (
+    r"\bsk-[\w*.-]{6,}",
+    r"\beyJ[\w.-]{16,}",
+    r"(?<=Bearer )[\w.~+/=-]{16,}",
+    r"(?<=://)[^/\s@]+(?=@)",
+)
 _PUBLIC_HEADERS = re.compile(
     r"host|accept.*|connection|content-.*|user-agent|x-stainless-.*|anthropic-(version|beta)"
 )
@@ -106,12 +114,19 @@ def classed(error: Exception, sdk: Any, response: Any) -> ModelError:
 
 def credentials(client: Any, error: Exception, response: Any) -> list[str]:
     """Whatever in the client and in the failed request could be secret."""
-    found = [client.base_url.username, client.base_url.password, getattr(client, "api_key", None)]
+    url = client.base_url
+    # The SDKs take the authorization out of a failed request, so the client is asked too.
+    found = [getattr(client, name, None) for name in ("api_key", "auth_token", "aws_session_token")]
+    if url.userinfo:
+        found += [url.username, url.password]
+        found.append(b64encode(f"{url.username}:{url.password}".encode()).decode())
+    headers = list(client.default_headers.items())
     if sent := _sent(error, response):
         found += sent.url.params.values()
-        for name, value in sent.headers.items():
-            if not _PUBLIC_HEADERS.fullmatch(name):
-                found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
+        headers += sent.headers.items()
+    for name, value in headers:
+        if isinstance(value, str) and not _PUBLIC_HEADERS.fullmatch(name.lower()):
+            found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
     return [secret for secret in found if isinstance(secret, str)]
 
 
@@ -123,8 +138,7 @@ def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError
         re.escape(form) if len(form) >= 8 else rf"(?<![\w-]){re.escape(form)}(?![\w-])"
         for form in sorted(filter(None, forms), key=len, reverse=True)
     ]
-    # Servers also echo keys in part, and name the URLs of their own upstreams.
-    secret = re.compile("|".join([*patterns, r"\bsk-[\w*.-]{6,}", r"(?<=://)[^/\s@]+(?=@)"]))
+    secret = re.compile("|".join([*patterns, *_LOOKS_SECRET]))
     return ModelError(
         f"{model}: {secret.sub('***', str(error))[:_LONGEST_MESSAGE]}",
         code=secret.sub("***", error.code)[:100],

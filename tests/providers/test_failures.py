@@ -122,6 +122,22 @@ def test_secrets_in_the_url_and_in_custom_headers_are_masked():
     assert not [s for s in ("sesame", basic, "header-secret", "query-secret") if s in text]
 
 
+@pytest.mark.parametrize("way", ["header", "token", "token_provider"])
+def test_a_token_is_masked_however_the_client_got_it(way):
+    token = "opaque-token-0123456789"
+    with Server(lambda asked: refusal(401, f"Bad {asked.headers['authorization']}")) as server:
+        azure = {"azure_endpoint": server.root, "api_version": "1"}
+        if way == "header":
+            headers = {"Authorization": f"Custom {token}"}
+            client = openai.AsyncOpenAI(base_url=server.url, api_key=KEY, default_headers=headers)
+        elif way == "token":
+            client = openai.AsyncAzureOpenAI(**azure, azure_ad_token=token)
+        else:
+            client = openai.AsyncAzureOpenAI(**azure, azure_ad_token_provider=lambda: token)
+        text = str(failure_now(OpenAIChat("m", client)))
+    assert text.endswith("***")
+
+
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 @pytest.mark.parametrize(
     ("variable", "value"),

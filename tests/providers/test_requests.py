@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from refold.agents.model import ModelError
 from refold.events.messages import File, Image, Opaque, Reasoning, Text, ToolCall
 from refold.events.requests import Settings
+from refold.providers import OpenAIChat
 from refold.providers.chat_format import from_chat
 from refold.providers.names import resolve_model
 from refold.providers.output_schema import strict
@@ -130,6 +132,24 @@ THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
 )
 def test_a_chat_server_gets_its_reasoning_back_in_its_own_dialect(delta):
     assert echoed("openai", sse(chunk("stop", **delta))) == {"role": "assistant", **delta}
+
+
+def sent_to(host, *messages, **fields):
+    """The body that a named service would get. Its host is only read, never contacted."""
+    return OpenAIChat("m")._body(request(*messages, **fields), Endpoint(host, "elsewhere"))
+
+
+def test_services_with_rules_of_their_own_get_what_they_accept():
+    made = ToolCall("call_1", "lookup", "{}")
+    history = [said("user", "Hi"), said("assistant", made), result(made), said("user", "And?")]
+    mistral = sent_to("api.mistral.ai", *history)["messages"]
+    assert [message["role"] for message in mistral[3:]] == ["tool", "assistant", "user"]
+    assert re.fullmatch("[A-Za-z0-9]{9}", mistral[3]["tool_call_id"])
+    deepseek = sent_to("api.deepseek.com", *history, output_schema=msgspec.json.schema(Bill))
+    assert deepseek["messages"][2]["reasoning_content"] == ""
+    assert deepseek["response_format"] == {"type": "json_object"}
+    openrouter = sent_to("openrouter.ai", settings=Settings(reasoning_effort=3000))
+    assert openrouter["reasoning"] == {"max_tokens": 3000}
 
 
 def test_an_endpoint_is_named_without_credentials():
