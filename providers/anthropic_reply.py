@@ -125,9 +125,9 @@ class AnthropicReply:
                 if not (block.whole and fields.get("signature")):
                     return [Reasoning(text)] if text else []  # shown, but never sent back
                 signed = {"type": "thinking", "signature": fields["signature"]}
-                return [Reasoning(text, self._provider, signed)]
+                return [Reasoning(text, self._provider, signed, bound=True)]
             case "redacted_thinking":
-                return [Reasoning("", self._provider, fields)]
+                return [Reasoning("", self._provider, fields, bound=True)]
             case "tool_use":
                 if not text and fields.get("input"):
                     text = json.dumps(fields["input"], ensure_ascii=False)

@@ -183,7 +183,9 @@ class ChatReply:
         if not self._details:
             return Reasoning(text, self._provider, {"field": self._thought_field})
         whole = [block for block in map(_joined, self._details) if not _lacks_signature(block)]
-        return Reasoning(text, self._provider, {"details": whole}) if whole else Reasoning(text)
+        if not whole:
+            return Reasoning(text)
+        return Reasoning(text, self._provider, {"details": whole}, any(map(_is_claudes, whole)))
 
     def _add_to_call(self, fragment: Json) -> ToolCallDelta:
         function = fragment.get("function") or {}
@@ -243,9 +245,12 @@ def _joined(pieces: list[Json]) -> Json:
     return block
 
 
+def _is_claudes(block: Json) -> bool:
+    return str(block.get("format")).startswith("anthropic")
+
+
 def _lacks_signature(block: Json) -> bool:
-    signs = str(block.get("format")).startswith("anthropic")
-    return signs and block.get("type") == "reasoning.text" and not block.get("signature")
+    return _is_claudes(block) and block["type"] == "reasoning.text" and not block.get("signature")
 
 
 def _usage(usage: Json) -> Usage:

@@ -115,6 +115,8 @@ def test_a_recorded_stream_gives_its_reply_and_its_signatures_go_back(name):
     assert all(f'"{each.id}"' in raw for each in answer.calls)
     for kind, whole in ((TextDelta, text), (ReasoningDelta, thought), (ToolCallDelta, arguments)):
         assert "".join(delta.delta for delta in deltas if type(delta) is kind) == whole
+    claudes = bool(re.search('signature_delta|redacted_thinking|"anthropic-claude-v1"', raw))
+    assert any(part.bound for part in reply.parts if type(part) is Reasoning) is claudes
     finished = re.sub(r'.*"response\.(output_item\.added|completed)".*', "", raw)
     for secret in strings_after('"(?:signature|data|encrypted_content)"', finished):
         assert secret in json.dumps(server.requests[1].body)
