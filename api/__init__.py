@@ -1,1 +1,71 @@
 """An embedded runtime for LLM agents in which the log is the truth."""
+
+from refold.actors.dispatcher import RuntimeClosed
+from refold.actors.following import Chunk
+from refold.actors.handle import RunHandle
+from refold.actors.runtime import Runtime
+from refold.agents.agent import Agent
+from refold.agents.context import RunContext, ToolContext, UnknownOutcome
+from refold.agents.middleware import Middleware, ProposedCall, Skip, Terminate
+from refold.agents.model import Model, ModelError
+from refold.agents.tool import NOT_DONE, Tool, tool
+from refold.events.definitions import Compaction, Price, Prompt, Retry, Stop
+from refold.events.errors import AlreadyDecided, InvalidInput, NotFound, RefoldError
+from refold.events.ids import RunId, StepId
+from refold.events.messages import File, Image, Message, Text, ToolResult, Usage
+from refold.events.requests import Request, Settings, TextDelta
+from refold.projections.keys import Case, Merge, Scope, StateKey
+from refold.projections.log import Log, open_log
+from refold.projections.results import RunResult
+from refold.projections.state import PendingItem
+from refold.store.interface import DamagedLog, StoreError
+
+__all__ = [
+    "NOT_DONE",
+    "Agent",
+    "AlreadyDecided",
+    "Case",
+    "Chunk",
+    "Compaction",
+    "DamagedLog",
+    "File",
+    "Image",
+    "InvalidInput",
+    "Log",
+    "Merge",
+    "Message",
+    "Middleware",
+    "Model",
+    "ModelError",
+    "NotFound",
+    "PendingItem",
+    "Price",
+    "Prompt",
+    "ProposedCall",
+    "RefoldError",
+    "Request",
+    "Retry",
+    "RunContext",
+    "RunHandle",
+    "RunId",
+    "RunResult",
+    "Runtime",
+    "RuntimeClosed",
+    "Scope",
+    "Settings",
+    "Skip",
+    "StateKey",
+    "StepId",
+    "Stop",
+    "StoreError",
+    "Terminate",
+    "Text",
+    "TextDelta",
+    "Tool",
+    "ToolContext",
+    "ToolResult",
+    "UnknownOutcome",
+    "Usage",
+    "open_log",
+    "tool",
+]

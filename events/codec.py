@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from hashlib import sha256
 from operator import or_
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -35,10 +35,9 @@ class UnreadableRecord(RefoldError):
 def storable(event: E) -> E:
     """The event exactly as it will read back, or `InvalidInput` if it would not."""
     try:
-        again: E = _decode_event(to_json(event))
+        return cast(E, _decode_event(to_json(event)))
     except msgspec.DecodeError as error:
         raise InvalidInput(str(error)) from None
-    return again
 
 
 def encode(events: Sequence[Event]) -> bytes:

@@ -404,3 +404,4 @@ class Compacted(Input, tag="compacted", frozen=True):
 
 class CompactionFailed(Input, tag="compaction_failed", frozen=True):
     error: str
+    usage: Usage | None = None

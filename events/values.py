@@ -4,6 +4,7 @@ A lone surrogate becomes U+FFFD, NaN and the infinities become null, and anythin
 not fit is refused.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 from uuid import UUID
@@ -18,6 +19,15 @@ MAX_DEPTH = 100
 """Far enough below the interpreter's limit that a stored value decodes from any stack depth."""
 
 T = TypeVar("T")
+
+# HTTP clients put URLs and headers into their exceptions.
+_CREDENTIAL = re.compile(
+    r"(://[^/\s:@]{0,200}:)[^/\s@]{1,500}(?=@)"
+    r"|(\bBearer +|[?&][\w-]{0,30}(?:key|token|secret|password|signature)="
+    r"|\b[rs]k[-_](?=[\w-]{16}))"
+    r"[^\s&'\"]+",
+    re.IGNORECASE,
+)
 
 
 def is_pydantic(kind: object) -> bool:
@@ -59,8 +69,14 @@ def _cleaned(data: Any) -> Any:
     return data
 
 
-def _too_deep(data: Any) -> bool:
-    level = [data]
+def too_deep(data: bytes) -> bool:
+    """Whether JSON is nested beyond the limit. Raises `msgspec.DecodeError` if it has to look."""
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    try:
+        level = [_decode(data)]
+    except RecursionError:
+        return True
     for _ in range(MAX_DEPTH + 1):
         level = [
             item
@@ -82,7 +98,7 @@ def to_json(value: object) -> bytes:
             data = _encode(_cleaned(msgspec.to_builtins(value, enc_hook=_from_foreign)))
         if len(data) > MAX_BYTES:
             raise InvalidInput(f"{len(data):,} bytes is over the limit of {MAX_BYTES:,}")
-        if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(_decode(data)):
+        if too_deep(data):
             raise RecursionError
     except RecursionError:
         raise InvalidInput(f"it is nested more than {MAX_DEPTH} levels deep") from None
@@ -111,9 +127,9 @@ def checked(value: T, kind: Any = None) -> T:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as text that is fit for the log, however it behaves."""
+    """An exception as text that is fit for the log: bounded, encodable and without credentials."""
     try:
-        message = clean(str(error)[:10_000])
+        message = _CREDENTIAL.sub(r"\1\2[hidden]", clean(str(error)[:10_000]))
     except Exception:
         message = ""
     return message or type(error).__name__

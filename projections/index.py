@@ -45,7 +45,6 @@ def _facets(summary: RunSummary) -> Iterator[bytes]:
     yield facet("agent", summary.agent)
     if summary.account is not None:
         yield facet("account", summary.account)
-        yield facet("account and status", summary.account, summary.status)
     if summary.thread is not None:
         yield facet("thread", summary.thread)
     for tool in summary.tools:

@@ -34,6 +34,7 @@ class Reducer(Generic[V, U]):
     _types: ClassVar[tuple[Any, ...]] = (Any, Any)
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         for base in vars(cls).get("__orig_bases__", ()):
             origin = get_origin(base)
             if (

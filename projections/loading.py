@@ -1,6 +1,7 @@
 """Reading streams from a store and folding them into states."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from refold.events import codec
 from refold.events.errors import NotFound
@@ -11,20 +12,20 @@ from refold.projections.fold import Sources, begin, fold
 from refold.projections.history import History
 from refold.projections.keys import Trail
 from refold.projections.state import Recorded, RunState
-from refold.store.hashes import check_stream
+from refold.store.hashes import check_stream, describe, flaw
 from refold.store.interface import DamagedLog, Record, Store
 
 Heritage = tuple[History, dict[str, Trail]]
 Timeline = list[tuple[Record, list[Event]]]
 
 
-class Erased(NotFound):
+class RunErased(NotFound):
     """The run was in this log, and its content has been erased."""
 
 
 def timeline_of(records: Sequence[Record]) -> Timeline:
     if records and not records[0].body:
-        raise Erased(f"run {RunId(bytes=records[0].stream)} was erased")
+        raise RunErased(f"run {RunId(bytes=records[0].stream)} was erased")
     return [(record, codec.decode(record.body)) for record in records]
 
 
@@ -46,8 +47,8 @@ def unfold(
 def fold_run(
     run_id: RunId, timeline: Timeline, sources: Sources, state: RunState | None = None
 ) -> RunState:
-    for _, _, state in unfold(run_id, timeline, sources, state):  # noqa: B020
-        pass
+    for _, _, after in unfold(run_id, timeline, sources, state):
+        state = after
     if state is None:
         raise NotFound(f"there is no run {run_id}")
     return state
@@ -76,10 +77,20 @@ class Loader:
         self.store = store
         self._definitions: dict[str, Recorded] = {}
 
-    def checked(self, stream: bytes) -> list[Record]:
-        records = self.store.read(stream)
-        check_stream(records)
-        return records
+    def checked(self, stream: bytes, after: int = 0) -> list[Record]:
+        """A stream's records, or those that follow the ones already read."""
+        if after == 0:
+            records = self.store.read(stream)
+            check_stream(records)
+            return records
+        records = self.store.read(stream, after - 1)
+        for earlier, record in pairwise(records):
+            if problem := flaw(record, earlier.hash):
+                raise DamagedLog(f"{describe(record)} is damaged: {problem}", record.position)
+        return records[1:]
+
+    def know(self, recorded: Recorded) -> None:
+        self._definitions.setdefault(recorded.digest, recorded)
 
     def definition(self, digest: str) -> Recorded:
         if (known := self._definitions.get(digest)) is None:

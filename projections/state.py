@@ -29,6 +29,7 @@ from refold.events.run import (
     StepStarted,
     Verdict,
 )
+from refold.events.values import too_deep
 from refold.projections.history import History
 from refold.projections.keys import Trail
 
@@ -114,6 +115,12 @@ class Call(Struct, frozen=True):
     """Whether `case` was read for the attempt to come."""
     answers: tuple[str, ...] = ()
     result: ToolResult | None = None
+
+    @property
+    def prompt(self) -> str:
+        """The task, in a call to a sub-agent."""
+        arguments = arguments_of(self.arguments)
+        return str(arguments.get("prompt", "")) if isinstance(arguments, dict) else ""
 
     @property
     def may_have_acted(self) -> bool:
@@ -308,13 +315,31 @@ class RunState(Struct, kw_only=True):
         return any(call.status == "running" for call in self.calls[self.answered :])
 
     @property
+    def alarm(self) -> int | None:
+        """The next time at which a deadline passes, an approval expires or a reconciler is due."""
+        deadline = None if self.ending else self.budget.deadline
+        if not self.items:
+            return deadline
+        times = (deadline, *(item.due for item in self.items.values()))
+        return min((time for time in times if time is not None), default=None)
+
+    @property
+    def wake_time(self) -> int | None:
+        """From when the run wants a process to drive it."""
+        return self.started_at if self.status == "running" else self.alarm
+
+    def wants_driver(self, now: int) -> bool:
+        return self.status == "running" or (self.alarm is not None and self.alarm <= now)
+
+    @property
     def live_children(self) -> list[RunId]:
         return [run_id for run_id, child in self.children.items() if child.status == "running"]
 
 
 def arguments_of(text: str) -> Any:
     """A call's arguments as data, or as they came if they are not JSON."""
+    data = text.strip().encode() or b"{}"
     try:
-        return msgspec.json.decode(text.strip() or "{}")
-    except (msgspec.DecodeError, RecursionError):
+        return text if too_deep(data) else msgspec.json.decode(data)
+    except msgspec.DecodeError:
         return text

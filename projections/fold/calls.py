@@ -15,7 +15,7 @@ from refold.projections.fold.common import (
     stir,
     write_keys,
 )
-from refold.projections.state import Call, CallStatus, Child, RunState, arguments_of
+from refold.projections.state import Call, CallStatus, Child, RunState
 
 MAX_DOUBTS = 3
 """How often a call that is safe to repeat is tried, if it keeps ending without a result."""
@@ -140,7 +140,7 @@ def _child_started(state: RunState, event: ev.ChildStarted, sources: Sources) ->
     call = state.calls[event.call]
     if call.tool is None or call.tool.agent is None:
         return
-    child = Child(call.tool.agent, arguments_of(call.arguments)["prompt"], call.tool.background)
+    child = Child(call.tool.agent, call.prompt, call.tool.background)
     state.children = {**state.children, event.run_id: child}
     _note_tool(state, call.index)
     if child.background:

@@ -116,9 +116,9 @@ def _paused(state: RunState, event: ev.RunPaused, sources: Sources) -> None:
 
 @on(ev.CancelRequested)
 def _cancel_requested(state: RunState, event: ev.CancelRequested, sources: Sources) -> None:
-    state.stop = ev.RunEnding("aborted", ev.Reason("cancelled", event.reason))
-    stir(state)
-    relist(state)
+    if state.ending is None:
+        state.stop = state.stop or ev.RunEnding("aborted", ev.Reason("cancelled", event.reason))
+        stir(state)
 
 
 @on(ev.MessageSent)

@@ -1,6 +1,7 @@
 """Folding model calls, their replies, and the compaction of history."""
 
 from hashlib import sha256
+from typing import Any
 
 import msgspec
 
@@ -15,7 +16,7 @@ from refold.projections.fold.common import (
     spend,
     write_keys,
 )
-from refold.projections.keys import Trail, update_of, value_of
+from refold.projections.keys import StateKey, Trail, update_of, value_of
 from refold.projections.request import FRAMING_KEYS, next_frame, opening
 from refold.projections.state import Boundary, Call, RunState, Step, arguments_of
 from refold.projections.steering import (
@@ -28,17 +29,18 @@ from refold.projections.steering import (
 
 SUMMARY_HEADING = "[Summary of prior conversation]\n"
 LONGEST_CYCLE = 4
+_USED_UP: tuple[tuple[type[StateKey[Any, Any]], object], ...] = (
+    (ContextMessageStore, Emitted()),
+    (InferenceOverrideState, Clear()),
+    (ToolFilterState, Clear()),
+)
 
 
 def _use_up_framing(state: RunState) -> None:
     """Clear what was meant for one request, and forget the keys that this leaves empty."""
-    for key, update in (
-        (ContextMessageStore, Emitted()),
-        (InferenceOverrideState, Clear()),
-        (ToolFilterState, Clear()),
-    ):
+    for key, update in _USED_UP:
         if key.KEY in state.trails:
-            write_keys(state, (update_of(key, update),))  # type: ignore[misc]
+            write_keys(state, (update_of(key, update),))
             if value_of(key, state.trails[key.KEY]) == key.default():
                 del state.trails[key.KEY]
 
@@ -141,6 +143,7 @@ def _compaction_started(state: RunState, event: ev.CompactionStarted, sources: S
 @on(ev.CompactionFailed)
 def _compaction_failed(state: RunState, event: ev.CompactionFailed, sources: Sources) -> None:
     state.compacting = None
+    spend(state, state.agent.frame.models[0], event.usage)
 
 
 @on(ev.Compacted)

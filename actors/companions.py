@@ -1,0 +1,96 @@
+"""What commits in other streams together with a run's events, so that neither exists alone."""
+
+from msgspec import Struct
+
+from refold.events import codec
+from refold.events import run as ev
+from refold.events.ids import RunId
+from refold.events.shared import CaseChanged, TurnEnded, TurnQueued
+from refold.projections.state import RunState
+from refold.projections.turns import (
+    Queue,
+    case_queue_stream,
+    case_stream,
+    read_queue,
+    thread_stream,
+    turn_rows,
+)
+from refold.store.interface import ANY, Append, Store
+
+
+class Leaving(Struct, frozen=True):
+    """A run gives up its place in a queue. Whoever is next is told `notice`."""
+
+    stream: bytes
+    ended: TurnEnded
+    notice: ev.Input
+
+
+def _note(run_id: RunId, agent: str, event: ev.Input, time: int) -> Append:
+    """Leave an event for another run, wherever its stream stands, and wake it."""
+    return Append(run_id.bytes, ANY, time, codec.encode([event]), wake=(agent, time))
+
+
+def _turn(queue: Queue, event: TurnQueued | TurnEnded, time: int) -> Append:
+    rows = turn_rows(queue.stream, queue.seq + 1, event)
+    return Append(queue.stream, queue.seq, time, codec.encode([event]), rows)
+
+
+def join_queue(queue: Queue, state: RunState, time: int) -> Append:
+    return _turn(queue, TurnQueued(state.id, state.start.agent), time)
+
+
+def leave_queue(store: Store, leaving: Leaving, time: int) -> list[Append]:
+    """Blocks. If another run joins or leaves before this commits, the commit is refused."""
+    queue = read_queue(store, leaving.stream)
+    appends = [_turn(queue, leaving.ended, time)]
+    if leaving.ended.taken and queue.next is not None:
+        appends.append(_note(queue.next.run_id, queue.next.agent, leaving.notice, time))
+    return appends
+
+
+def leaving_thread(state: RunState) -> Leaving | None:
+    start = state.start
+    if start.thread is None or start.ticket is None:
+        return None
+    ended = TurnEnded(start.ticket, state.id, state.has_turn)
+    return Leaving(thread_stream(start.account, start.thread), ended, ev.TurnBegan(state.id))
+
+
+def leaving_case(state: RunState, turn: ev.CaseQueued, granted: bool) -> Leaving:
+    stream = case_queue_stream(state.start.account, turn.workflow, turn.case_id)
+    return Leaving(stream, TurnEnded(turn.ticket, state.id, granted), ev.CaseGranted())
+
+
+def cancel_children(state: RunState, time: int) -> list[Append]:
+    cancel = ev.CancelRequested("its parent ended")
+    return [
+        _note(child, state.children[child].agent, cancel, time) for child in state.live_children
+    ]
+
+
+def report_to_parent(state: RunState, parent: ev.Parent, status: ev.Outcome, time: int) -> Append:
+    text = state.text or ""
+    if status != "completed":
+        text = f"sub-agent {status} ({state.reason})" + (f": {text}" if text else "")
+    finished = ev.ChildFinished(state.id, status, text, state.usage, state.cost)
+    return _note(parent.run_id, parent.agent, finished, time)
+
+
+def effects(state: RunState, event: ev.ToolFinished | ev.Decided, time: int) -> list[Append]:
+    """What a call's result commits beside itself. `state` is as it was before the result."""
+    index = event.call if isinstance(event, ev.ToolFinished) else state.items[event.item].call
+    if index is None:
+        return []
+    case, changes = state.calls[index].case, event.changes or ev.Changes()
+    # An effect that was settled afterwards is a revision even if nobody says what it changed,
+    # so that approvals which were given without knowing of it are asked for again.
+    settled = isinstance(event, ev.Decided) and event.choice == "result"
+    if case is None or not (changes.case or settled):
+        return []
+    account = state.start.account
+    changed = CaseChanged(
+        case.workflow, case.case_id, changes.case, state.id, state.steps - 1, index, account
+    )
+    stream = case_stream(account, case.workflow, case.case_id)
+    return [Append(stream, case.expected_revision, time, codec.encode([changed]))]

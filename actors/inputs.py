@@ -1,0 +1,52 @@
+"""What callers give, checked and put into the form of events."""
+
+from collections.abc import Sequence
+
+from refold.events.errors import InvalidInput, NotFound
+from refold.events.ids import RunId
+from refold.events.messages import File, Image, Message, Text, ToolCall, ToolResult
+
+UserInput = str | Text | Image | File | Message | Sequence[str | Text | Image | File | Message]
+MAX_NAME = 1_000
+
+
+def messages_of(given: UserInput) -> tuple[Message, ...]:
+    """Text and media that stand together make one message of the user's."""
+    messages: list[Message] = []
+    loose: list[Text | Image | File] = []
+    for each in (*(given if isinstance(given, list | tuple) else (given,)), None):
+        if isinstance(each, str | Text | Image | File):
+            loose.append(Text(each) if isinstance(each, str) else each)
+            continue
+        if loose:
+            messages.append(Message("user", tuple(loose)))
+            loose = []
+        if isinstance(each, Message):
+            if each.role == "tool" or any(isinstance(p, ToolCall | ToolResult) for p in each.parts):
+                raise InvalidInput("an input cannot hold tool calls or results: runs make those")
+            messages.append(each)
+        elif each is not None or given is None:
+            raise InvalidInput(f"an input is text, media or messages, not {type(each).__name__}")
+    return tuple(messages)
+
+
+def check_name(what: str, name: object) -> None:
+    """Names are compared exactly, so one that cannot be stored as it is must not be mended."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
+        raise InvalidInput(f"{what} must be a string of 1 to {MAX_NAME:,} characters")
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"{what} holds a lone surrogate") from None
+
+
+def item_address(item_id: str) -> tuple[RunId, int]:
+    """A pending item's id is its stream's id and its number there."""
+    stream, _, number = str(item_id).partition(":")
+    try:
+        run_id, item = RunId(stream), int(number)
+    except ValueError:
+        raise NotFound(f"there is no pending item {item_id!r}") from None
+    if item == 0:
+        raise InvalidInput(f"{item_id} needs no decision: mend what its reason says, and reopen")
+    return run_id, item

@@ -1,0 +1,61 @@
+"""Giving blocked runs another chance, since the code or the log may have been mended.
+
+Runs that were merely cut off need nothing here: when their owner dies they fall due, and the
+dispatcher takes them like any other.
+"""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from refold.actors.services import Services
+from refold.events.errors import RefoldError
+from refold.events.ids import RunId
+from refold.events.run import Decided
+from refold.projections.index import decode_item, facet, walk
+from refold.projections.loading import Given, fold_run, timeline_of
+from refold.projections.results import FOREVER, MAX_STUCK, STUCK, read_summary
+from refold.projections.state import RunState
+from refold.store.interface import ANY, Append, Claim
+
+if TYPE_CHECKING:
+    from refold.actors.dispatcher import Dispatcher
+
+
+async def retry_stuck(services: Services) -> None:
+    """Put the runs that were set aside back in their agents' queues."""
+
+    def requeue() -> None:
+        store = services.store
+        for _, stream in store.due([STUCK], FOREVER, MAX_STUCK):
+            with suppress(RefoldError):
+                agent = read_summary(store, RunId(bytes=stream)).agent
+                if agent in services.catalog.agents:
+                    again = Append(stream, ANY, 0, b"", claim=Claim.RELEASE, wake=(agent, 0))
+                    store.commit([[again]])
+
+    await services.io.run(requeue)
+
+
+async def retry_blocked(dispatcher: "Dispatcher") -> None:
+    """Unblock the runs that lacked a tool or an agent which the code now has."""
+    services = dispatcher.services
+    for state in await services.io.run(_blocked_runs, services):
+        if (missing := state.missing) is None or state.start.agent not in services.catalog.agents:
+            continue
+        name = missing.name if missing.kind == "agent" else state.agent.definition.name
+        agent = services.catalog.find(state, name)
+        if agent is not None and (missing.kind == "agent" or missing.name in agent.toolbox):
+            number = next(n for n, item in state.items.items() if item.shown.kind == "blocked")
+            with suppress(RefoldError):  # another process was quicker
+                await dispatcher.send(state.id, Decided(number, "retry", "runtime"))
+
+
+def _blocked_runs(services: Services) -> list[RunState]:
+    prefix, loader, states = b"p" + facet("blocked"), services.loader, []
+    for _, row in walk(services.store, prefix, prefix + b"\xff"):
+        run_id = decode_item(row).run_id
+        with suppress(RefoldError):
+            states.append(
+                fold_run(run_id, timeline_of(loader.checked(run_id.bytes)), Given(loader))
+            )
+    return states

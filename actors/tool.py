@@ -1,0 +1,186 @@
+"""The tool actor makes one attempt at one call, and tells its step how that ended."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+from refold.actors.base import LoopActor, is_interruption
+from refold.actors.hooks import blame, proposed
+from refold.actors.logs import log_failure
+from refold.actors.scope import RunScope
+from refold.agents.context import Suspend, ToolContext, UnknownOutcome, changes_of
+from refold.agents.tool import Tool, content_of
+from refold.events import run as ev
+from refold.events.codec import storable
+from refold.events.errors import InvalidInput
+from refold.events.messages import Content, ToolResult
+from refold.events.values import describe
+from refold.projections.state import Call, RunState
+
+GRACE_SECONDS = 5.0
+"""How long an ending run waits for a call that may have an effect, to learn its outcome."""
+
+
+class ToolActor(LoopActor):
+    def __init__(
+        self,
+        step: LoopActor,
+        scope: RunScope,
+        state: RunState,
+        call: Call,
+        tell_late: Callable[[ev.ToolFinished], None],
+    ) -> None:
+        super().__init__(step)
+        self._scope, self._call, self._tell_late = scope, call, tell_late
+        self._run_id, self._step = state.id, state.steps - 1
+        self._is_read = call.tool is not None and call.tool.effect == "read"
+        self._tool = tool = scope.tool(state, call)
+        agent = scope.agent(state)
+        self._rewriters = agent.chain.hooks["rewrite_result"] if agent else []
+        needs_context = self._rewriters or (tool is not None and tool.context_name is not None)
+        self._context: ToolContext | None = (
+            scope.tool_context(state, call) if needs_context else None
+        )
+        self._timers: list[asyncio.TimerHandle] = []
+        self._started = perf_counter_ns()
+        self._task = scope.services.loop.create_task(self._attempt())
+        if call.tool is not None and (seconds := call.tool.timeout) is not None:
+            self._give_up_in(seconds, f"timed out after {seconds:g} s")
+
+    def on_receive(self, message: ev.RunEnding) -> None:
+        reason = f"was interrupted: the run was aborted ({message.reason})"
+        self._give_up_in(0 if self._is_read else GRACE_SECONDS, reason)
+
+    def on_stop(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        task = self._task
+        if task.done() or task is asyncio.current_task():
+            return
+        if self._context is not None:
+            self._context.cancelled = True
+        # A thread cannot be stopped. Its task goes on waiting, since a late result is still news.
+        if self._is_read or self._tool is None or self._tool.callback.is_async:
+            task.cancel()
+        if not self._is_read:
+            key, stragglers = (self._run_id, self._call.index), self._scope.services.stragglers
+            stragglers[key] = task
+            task.add_done_callback(lambda _: stragglers.get(key) is task and stragglers.pop(key))
+
+    def _give_up_in(self, seconds: float, reason: str) -> None:
+        self._timers.append(self._scope.services.loop.call_later(seconds, self._give_up, reason))
+
+    def _give_up(self, reason: str) -> None:
+        text = f"Tool {reason}"
+        self._report(self._finished(text, True) if self._is_read else self._doubted(text))
+
+    def _report(self, outcome: ev.Input) -> None:
+        told = not self.actor_stopped.is_set() and self.tell_supervisor(outcome)
+        if not told and type(outcome) is ev.ToolFinished and not self._is_read:
+            self._tell_late(outcome)
+        self.stop()
+
+    def _finished(
+        self, content: Content, is_error: bool, changes: ev.Changes | None = None
+    ) -> ev.ToolFinished:
+        call, micros = self._call, (perf_counter_ns() - self._started) // 1000
+        finished = ev.ToolFinished(
+            self._step, call.index, content, micros, is_error, call.attempt, changes
+        )
+        return storable(finished)
+
+    def _doubted(self, reason: str, *, repeatable: bool = True) -> ev.ToolDoubted:
+        call = self._call
+        return ev.ToolDoubted(self._step, call.index, reason, call.attempt, repeatable)
+
+    async def _attempt(self) -> None:
+        call, tool = self._call, self._tool
+        self._scope.services.observe(
+            lambda each: each.entering(self._run_id, self._step, call.index)
+        )
+        try:
+            if tool is None:
+                self._report(ev.CodeMissing("tool", call.proposal.name, call.index))
+            elif tool.definition.effect == "once" and call.attempt - 1 > call.unstarted:
+                reason = "it was cut off, and today's code no longer declares a repeat safe"
+                self._report(self._doubted(reason, repeatable=False))
+            else:
+                self._report(await self._outcome(tool))
+        except Exception as error:
+            self.fail(error)
+
+    async def _outcome(self, tool: Tool[..., Any]) -> ev.Input:
+        call, context = self._call, self._context
+        try:
+            arguments = tool.parse(call.arguments)
+        except Exception as error:
+            return self._finished(f"Invalid args: {describe(error)}", True)
+        try:
+            if tool.context_name is not None and context is not None:
+                arguments[tool.context_name] = context
+                if tool.case is not None:
+                    await self._scope.load_case(context, tool, call)
+            value = await tool.callback.unless(self.actor_stopped.is_set, arguments)
+        except Suspend as asked:
+            return self._question(asked)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            log_failure("a tool raised", error, self._run_id, self._step + 1)
+            # Whatever stops a tool half way from outside leaves its effect in doubt.
+            if isinstance(error, UnknownOutcome | asyncio.CancelledError | KeyboardInterrupt):
+                return self._doubted(describe(error))
+            return await self._result(describe(error), is_error=True)
+        return await self._result(value, is_error=False)
+
+    def _question(self, asked: Suspend) -> ev.Input:
+        call = self._call
+        try:
+            return storable(
+                ev.QuestionAsked(
+                    self._step, call.index, asked.question, asked.options, call.attempt
+                )
+            )
+        except InvalidInput as error:
+            return self._finished(f"The tool asked a question that is not text: {error}", True)
+
+    async def _result(self, value: object, *, is_error: bool) -> ev.ToolFinished:
+        context, name, keep_changes = self._context, self._call.proposal.name, not is_error
+        try:
+            if isinstance(value, ToolResult):
+                content, is_error = value.content, value.is_error
+            else:
+                content = content_of(value)
+            if self._rewriters and context is not None:
+                content, is_error = await self._rewrite(context, content, is_error)
+            return self._finished(
+                content, is_error, changes_of(context) if context and keep_changes else None
+            )
+        except Exception as error:
+            # The model must not take this for a call that did nothing, and make it again.
+            text = f"Failed to serialize tool output: {describe(error)}. The tool {name} did run."
+        try:
+            return self._finished(
+                text, True, changes_of(context) if context and keep_changes else None
+            )
+        except InvalidInput:  # it was the changes that were too large
+            return self._finished(text, True)
+
+    async def _rewrite(
+        self, context: ToolContext, content: Content, is_error: bool
+    ) -> tuple[Content, bool]:
+        call = proposed(self._call)
+        for hook in self._rewriters:
+            try:
+                value = await hook(context, call, ToolResult(call.id, call.name, content, is_error))
+            except BaseException as error:
+                if is_interruption(error):
+                    raise
+                self.tell_supervisor(ev.HookFailed(blame(hook, error)))
+                return "The tool ran, but its result is withheld because a hook failed.", True
+            if isinstance(value, ToolResult):
+                content, is_error = value.content, value.is_error
+            elif value is not None:
+                content = content_of(value)
+        return content, is_error

@@ -1,0 +1,51 @@
+"""The built-in state keys, and the updates that steer a run through them."""
+
+from refold.projections.builtin import (
+    ActiveAgentIdKey,
+    BackgroundTaskViewKey,
+    CompactionStateKey,
+    PendingWorkKey,
+    RunLifecycle,
+    StopConditionStatsKey,
+    ToolCallStates,
+)
+from refold.projections.steering import (
+    ActiveAgentKey,
+    Clear,
+    ContextMessage,
+    ContextMessageStore,
+    ContextThrottleState,
+    Exclude,
+    FailedScheduledActions,
+    IncludeOnly,
+    InferenceOverrideState,
+    Override,
+    PendingScheduledActions,
+    Remove,
+    RemoveByPrefix,
+    ToolFilterState,
+)
+
+__all__ = [
+    "ActiveAgentIdKey",
+    "ActiveAgentKey",
+    "BackgroundTaskViewKey",
+    "Clear",
+    "CompactionStateKey",
+    "ContextMessage",
+    "ContextMessageStore",
+    "ContextThrottleState",
+    "Exclude",
+    "FailedScheduledActions",
+    "IncludeOnly",
+    "InferenceOverrideState",
+    "Override",
+    "PendingScheduledActions",
+    "PendingWorkKey",
+    "Remove",
+    "RemoveByPrefix",
+    "RunLifecycle",
+    "StopConditionStatsKey",
+    "ToolCallStates",
+    "ToolFilterState",
+]

@@ -1,0 +1,126 @@
+"""How a run stands for someone who waits on it, following it to whatever holds it up."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from refold.events.errors import NotFound, RefoldError
+from refold.events.ids import RunId
+from refold.events.messages import Usage
+from refold.events.run import Reason
+from refold.projections.index import decode_summary, summary_key
+from refold.projections.loading import Given, Loader, fold_run, timeline_of
+from refold.projections.state import PendingItem, RunState, RunSummary
+from refold.projections.turns import case_queue_stream, read_queue, thread_stream
+from refold.store.interface import Store
+
+STUCK = "!stuck"
+"""The queue of runs that could not be loaded or driven. Opening a runtime tries them again."""
+FOREVER = 2**62
+MAX_STUCK = 1_000_000
+
+
+class RunResult(Struct, frozen=True):
+    run_id: RunId
+    status: Literal["completed", "waiting", "aborted", "failed"]
+    output: Any
+    """The final answer. If the run ended otherwise, what the model said last, or None."""
+    reason: Reason | None = None
+    pending: tuple[PendingItem, ...] = ()
+    """What a person can decide: the run's own items, and those of runs that it waits for."""
+    steps: int = 0
+    usage: Usage = Usage()
+    cost: float = 0.0
+    agent: str = ""
+    """The agent that had the run last."""
+
+
+def result_of(state: RunState, others: tuple[PendingItem, ...] = ()) -> RunResult:
+    return RunResult(
+        state.id,
+        "waiting" if state.status == "running" else state.status,
+        state.text if state.finished else None,
+        state.reason if state.finished else None,
+        (*(item.shown for item in state.items.values()), *others),
+        state.steps,
+        state.usage,
+        state.cost,
+        state.agent.definition.name,
+    )
+
+
+def read_summary(store: Store, run_id: RunId, account: str | None = None) -> RunSummary:
+    """Given an account, a run of any other does not exist."""
+    row = store.row(summary_key(run_id))
+    summary = None if row is None else decode_summary(row)
+    if summary is None or account not in (None, summary.account):
+        raise NotFound(f"there is no run {run_id}")
+    return summary
+
+
+def _blocked(summary: RunSummary, reason: str) -> PendingItem:
+    run_id = summary.run_id
+    return PendingItem(
+        f"{run_id}:0", "blocked", run_id, summary.updated_at, summary.account, reason
+    )
+
+
+def _unserved(summary: RunSummary) -> PendingItem:
+    return _blocked(summary, f"no open runtime has the agent {summary.agent!r}")
+
+
+def _stuck(loader: Loader, summary: RunSummary) -> PendingItem:
+    run_id = summary.run_id
+    try:
+        fold_run(run_id, timeline_of(loader.checked(run_id.bytes)), loader)
+    except RefoldError as error:
+        return _blocked(summary, str(error))
+    return _blocked(summary, "refold failed while it drove this run: see the host's logging")
+
+
+def stranded(loader: Loader, now: int, limit: int) -> Iterator[PendingItem]:
+    """Runs that should go on and that nothing will drive. That is about now, so it is no event."""
+    store = loader.store
+    queues = [q for q in store.queues() if q == STUCK or not (q[0] == "!" or store.served(q))]
+    for queue, stream in store.due(queues, now, limit) if queues else ():
+        summary = read_summary(store, RunId(bytes=stream))
+        yield _stuck(loader, summary) if queue == STUCK else _unserved(summary)
+
+
+def _blockers(store: Store, state: RunState) -> list[RunId]:
+    start, case = state.start, state.case_turn
+    stream = None
+    if state.waiting_on == "thread" and start.thread is not None:
+        stream = thread_stream(start.account, start.thread)
+    elif state.waiting_on == "case" and case is not None:
+        stream = case_queue_stream(start.account, case.workflow, case.case_id)
+    holder = read_queue(store, stream).holder if stream else None
+    return [holder.run_id, *state.live_children] if holder else state.live_children
+
+
+def look(loader: Loader, run_id: RunId, now: int, seen: set[RunId]) -> RunResult | None:
+    """The result, or None while this run or one that it waits for is still going.
+
+    `seen` collects the runs that the answer depends on.
+    """
+    store = loader.store
+    seen.add(run_id)
+    summary = read_summary(store, run_id)
+    if (STUCK, run_id.bytes) in store.due([STUCK], FOREVER, MAX_STUCK):
+        return RunResult(run_id, "waiting", None, pending=(_stuck(loader, summary),))
+    served = store.served(summary.agent)
+    if summary.status == "running" and served:
+        return None
+    state = fold_run(run_id, timeline_of(loader.checked(run_id.bytes)), Given(loader))
+    if state.finished:
+        return result_of(state)
+    if state.wants_driver(now):
+        return None if served else result_of(state, (_unserved(summary),))
+    others: tuple[PendingItem, ...] = ()
+    for blocker in set(_blockers(store, state)) - seen:
+        behind = look(loader, blocker, now, seen)
+        others += behind.pending if behind else ()
+        if not state.items and not (behind and behind.pending):
+            return None
+    return result_of(state, others) if state.items or others else None
