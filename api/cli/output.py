@@ -1,0 +1,72 @@
+"""Printing. Text that came from a user, a model or a tool stays text: pass it through `safe` or
+`one_line`, and give it to rich only as a `Text` or through `console()`, which reads no markup.
+
+rich takes longer to import than most commands take to run, so it is imported on first use.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from refold.events.values import plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# Controls but tab and newline; what reorders text or breaks a line unseen; lone surrogates.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_encode = msgspec.json.Encoder(enc_hook=plain).encode
+
+
+def safe(text: str) -> str:
+    """The text with whatever a terminal would obey written out as an escape."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    """Safe text on a single line, cut to `limit` characters."""
+    line = safe(text).replace("\n", "\\n").replace("\t", " ")
+    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def json_text(value: object) -> str:
+    """One line of JSON that is also safe for a terminal. Takes structs, UUIDs and datetimes."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(value).decode())
+
+
+def print_json(value: object) -> None:
+    """One JSON line on stdout, in UTF-8 whatever the locale. A command that follows must flush."""
+    sys.stdout.buffer.write(json_text(value).encode() + b"\n")
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A rich console that takes strings literally."""
+    from rich.console import Console
+
+    class Literal(Console):
+        def on_broken_pipe(self) -> None:
+            raise BrokenPipeError  # rich would exit with 1, which means that a check failed
+
+    return Literal(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on stderr, if that is a terminal. Call what it yields with (done, total)."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
