@@ -5,7 +5,9 @@ from msgspec import Struct
 from refold.events import codec
 from refold.events import run as ev
 from refold.events.ids import RunId
+from refold.events.outbox import DeliveryQueued
 from refold.events.shared import CaseChanged, TurnEnded, TurnQueued
+from refold.projections.outbox import begin_delivery, delivery_rows
 from refold.projections.state import RunState
 from refold.projections.turns import (
     Queue,
@@ -83,14 +85,22 @@ def effects(state: RunState, event: ev.ToolFinished | ev.Decided, time: int) -> 
     if index is None:
         return []
     case, changes = state.calls[index].case, event.changes or ev.Changes()
+    account, place = state.start.account, (state.id, state.steps - 1, index)
+    appends = [
+        _enqueue(DeliveryQueued(*place, number, each.destination, each.payload, account), time)
+        for number, each in enumerate(changes.outbox)
+    ]
     # An effect that was settled afterwards is a revision even if nobody says what it changed,
     # so that approvals which were given without knowing of it are asked for again.
     settled = isinstance(event, ev.Decided) and event.choice == "result"
-    if case is None or not (changes.case or settled):
-        return []
-    account = state.start.account
-    changed = CaseChanged(
-        case.workflow, case.case_id, changes.case, state.id, state.steps - 1, index, account
-    )
-    stream = case_stream(account, case.workflow, case.case_id)
-    return [Append(stream, case.expected_revision, time, codec.encode([changed]))]
+    if case is not None and (changes.case or settled):
+        changed = CaseChanged(case.workflow, case.case_id, changes.case, *place, account)
+        stream = case_stream(account, case.workflow, case.case_id)
+        appends.append(Append(stream, case.expected_revision, time, codec.encode([changed])))
+    return appends
+
+
+def _enqueue(queued: DeliveryQueued, time: int) -> Append:
+    row = begin_delivery(queued, time)
+    body = codec.encode([queued])
+    return Append(row.outbox_id.bytes, 0, time, body, delivery_rows(row), wake=row.wake)

@@ -6,18 +6,19 @@ from contextlib import nullcontext, suppress
 from contextvars import Context, copy_context
 from weakref import WeakValueDictionary
 
+from refold.actors.courier import Courier
 from refold.actors.logs import log_failure
-from refold.actors.recovery import retry_blocked, retry_stuck
+from refold.actors.recovery import retry_blocked, retry_stuck, set_aside
 from refold.actors.run import Command, RunActor
 from refold.actors.services import Services
 from refold.actors.watchers import News, Watchers
 from refold.agents.agent import Agent
+from refold.agents.sender import Sender
 from refold.events import run as ev
-from refold.events.errors import NotFound, RefoldError
+from refold.events.errors import RefoldError
 from refold.events.ids import RunId
-from refold.projections.results import STUCK, result_of
+from refold.projections.results import result_of
 from refold.projections.state import RunState
-from refold.store.interface import ANY, Append, Claim, DamagedLog, Erased, StoreError
 
 POLL_SECONDS = 0.05
 REMEMBERED_CONTEXTS = 16_384
@@ -28,8 +29,9 @@ class RuntimeClosed(RefoldError):
 
 
 class Dispatcher:
-    def __init__(self, services: Services, max_active: int) -> None:
+    def __init__(self, services: Services, max_active: int, senders: dict[str, Sender]) -> None:
         self.services = services
+        self.courier = Courier(services, senders, self.nudge)
         self.watchers = Watchers()
         self.actors: dict[RunId, RunActor] = {}
         self.draining = self.pausing = self.cutting_off = self.closed = False
@@ -159,8 +161,8 @@ class Dispatcher:
         services.observe(lambda each: each.left(run_id))
         news: News = error
         if error is not None:
-            if had_slot and _is_lasting(error):
-                self._set_aside(run_id)
+            if had_slot:
+                set_aside(services, run_id.bytes, error)
         elif journal is not None and not journal.staged:
             state = journal.state
             if state.finished:
@@ -173,11 +175,6 @@ class Dispatcher:
         if had_slot and (self._backlog or self.draining):
             self.nudge()
         self.watchers.announce(run_id, news)
-
-    def _set_aside(self, run_id: RunId) -> None:
-        """Move a run to the queue that nobody polls, where it is listed as blocked."""
-        aside = Append(run_id.bytes, ANY, 0, b"", claim=Claim.RELEASE, wake=(STUCK, 0))
-        self.services.writer.append([aside]).add_done_callback(lambda done: done.exception())
 
     # Following the log
 
@@ -227,6 +224,8 @@ class Dispatcher:
             self._slots.add(actor)
         else:
             self._backlog = len(due) == limit and not self.draining
+        if not self.pausing:
+            await self.courier.poll()
         await self._tell_watchers(size)
 
     async def _tell_watchers(self, size: int) -> None:
@@ -266,9 +265,10 @@ class Dispatcher:
             await self._drain(timeout / 2)
         finally:
             self.pausing = self.cutting_off = True
+            for sending in self.courier.tasks.values():
+                sending.cancel()
             await self._drain(5)
-            tasks = [actor.task for actor in self.actors.values()]
-            for task in (*tasks, self._poller):
+            for task in (*self._tasks(), self._poller):
                 if task is not None:
                     task.cancel()
             await asyncio.sleep(0)
@@ -285,11 +285,9 @@ class Dispatcher:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._poll_safely()
-                while self.actors:
-                    await asyncio.wait([actor.task for actor in self.actors.values()])
+                while tasks := self._tasks():
+                    await asyncio.wait(tasks)
                     await self._poll_safely()
 
-
-def _is_lasting(error: BaseException) -> bool:
-    """Whether trying the run again at once would only fail again."""
-    return isinstance(error, DamagedLog) or not isinstance(error, StoreError | NotFound | Erased)
+    def _tasks(self) -> list[asyncio.Task[None]]:
+        return [*(actor.task for actor in self.actors.values()), *self.courier.tasks.values()]

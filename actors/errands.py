@@ -253,6 +253,8 @@ async def _reconcile(scope: RunScope, state: RunState) -> Findings:
         await scope.load_case(context, tool, call)
         async with asyncio.timeout(RECONCILE_SECONDS):
             value = await tool.reconcile(context, **tool.parse(call.arguments))
+        if value is None:
+            raise RefoldError("it cannot tell yet")
         if value is not NOT_DONE:
             found = ev.Decided(
                 number, "result", "reconciler", content_of(value), changes_of(context)

@@ -1,10 +1,12 @@
 """What callers give, checked and put into the form of events."""
 
 from collections.abc import Sequence
+from uuid import UUID
 
 from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.messages import File, Image, Message, Text, ToolCall, ToolResult
+from refold.events.outbox import delivery_id
 
 UserInput = str | Text | Image | File | Message | Sequence[str | Text | Image | File | Message]
 MAX_NAME = 1_000
@@ -40,13 +42,18 @@ def check_name(what: str, name: object) -> None:
         raise InvalidInput(f"{what} holds a lone surrogate") from None
 
 
-def item_address(item_id: str) -> tuple[RunId, int]:
-    """A pending item's id is its stream's id and its number there."""
-    stream, _, number = str(item_id).partition(":")
+def item_address(item_id: str) -> tuple[UUID, int]:
+    """The stream that holds a pending item, and the item's number there.
+
+    An id is `RUN:ITEM`, or for a delivery `RUN:STEP.CALL.NUMBER.ATTEMPT`.
+    """
+    run, _, numbers = str(item_id).partition(":")
     try:
-        run_id, item = RunId(stream), int(number)
-    except ValueError:
+        run_id = RunId(run)
+        *place, item = map(int, numbers.split("."))
+        stream = delivery_id(run_id, *place) if place else run_id
+    except (TypeError, ValueError):
         raise NotFound(f"there is no pending item {item_id!r}") from None
     if item == 0:
         raise InvalidInput(f"{item_id} needs no decision: mend what its reason says, and reopen")
-    return run_id, item
+    return stream, item

@@ -8,30 +8,41 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from refold.actors.services import Services
-from refold.events.errors import RefoldError
-from refold.events.ids import RunId
-from refold.events.run import Decided
+from refold.events.errors import NotFound, RefoldError
+from refold.events.outbox import DeliveryQueued
+from refold.events.run import Decided, RunStarted
 from refold.projections.index import decode_item, facet, walk
 from refold.projections.loading import Given, fold_run, timeline_of
-from refold.projections.results import FOREVER, MAX_STUCK, STUCK, read_summary
+from refold.projections.outbox import outbox_queue
+from refold.projections.results import FOREVER, MAX_STUCK, STUCK
 from refold.projections.state import RunState
-from refold.store.interface import ANY, Append, Claim
+from refold.store.interface import ANY, Append, Claim, DamagedLog, Erased, StoreError
 
 if TYPE_CHECKING:
     from refold.actors.dispatcher import Dispatcher
 
 
+def set_aside(services: Services, stream: bytes, error: BaseException) -> None:
+    """If trying again at once would only fail again, move a stream to the queue that nobody
+    polls. There it is listed as blocked."""
+    if isinstance(error, DamagedLog) or not isinstance(error, StoreError | NotFound | Erased):
+        aside = Append(stream, ANY, 0, b"", claim=Claim.RELEASE, wake=(STUCK, 0))
+        services.writer.append([aside]).add_done_callback(lambda done: done.exception())
+
+
 async def retry_stuck(services: Services) -> None:
-    """Put the runs that were set aside back in their agents' queues."""
+    """Put the streams that were set aside back in their queues."""
 
     def requeue() -> None:
         store = services.store
         for _, stream in store.due([STUCK], FOREVER, MAX_STUCK):
             with suppress(RefoldError):
-                agent = read_summary(store, RunId(bytes=stream)).agent
-                if agent in services.catalog.agents:
-                    again = Append(stream, ANY, 0, b"", claim=Claim.RELEASE, wake=(agent, 0))
-                    store.commit([[again]])
+                match timeline_of(store.read(stream))[0][1][0]:
+                    case RunStarted(agent=queue):
+                        pass
+                    case DeliveryQueued(destination=destination):
+                        queue = outbox_queue(destination)
+                store.commit([[Append(stream, ANY, 0, b"", claim=Claim.RELEASE, wake=(queue, 0))]])
 
     await services.io.run(requeue)
 

@@ -15,6 +15,7 @@ from refold.actors.inputs import UserInput, check_name, item_address, messages_o
 from refold.actors.observers import Observer
 from refold.actors.services import Services
 from refold.agents.agent import Agent
+from refold.agents.sender import Sender, by_destination
 from refold.agents.tool import content_of
 from refold.events.codec import storable
 from refold.events.definitions import Effort
@@ -49,6 +50,7 @@ class Runtime:
         log: str | os.PathLike[str],
         agents: Iterable[Agent] = (),
         *,
+        senders: Iterable[Sender] = (),
         deps: Any = None,
         observers: Iterable[Observer] = (),
         max_active: int = 10_000,
@@ -58,6 +60,7 @@ class Runtime:
         self._location, self._agents, self._deps = log, list(agents), deps
         self._max_active, self._max_threads = max_active, max_threads
         self._close_timeout, self._observers = close_timeout, tuple(observers)
+        self._senders = by_destination(senders)
         self._bridge = Bridge()
         self._opened: Dispatcher | None = None
         if min(max_active, max_threads) < 1:
@@ -126,7 +129,7 @@ class Runtime:
     async def _open(self) -> None:
         store = await asyncio.to_thread(open_store, self._location, create=True)
         services = Services(store, self._deps, self._max_threads, self._observers)
-        dispatcher = Dispatcher(services, self._max_active)
+        dispatcher = Dispatcher(services, self._max_active, self._senders)
         try:
             await dispatcher.open(self._agents)
         except BaseException:
@@ -249,5 +252,9 @@ class Runtime:
         self, item_id: str, choice: Choice, by: str, content: Content, account: str | None
     ) -> None:
         check_name("`by`, the name of who decides,", by)
-        run_id, item = item_address(item_id)
-        await self._dispatcher.send(run_id, storable(Decided(item, choice, by, content)), account)
+        stream, item = item_address(item_id)
+        decision = storable(Decided(item, choice, by, content))
+        if isinstance(stream, RunId):
+            await self._dispatcher.send(stream, decision, account)
+        else:
+            await self._dispatcher.courier.settle(stream, decision, account)

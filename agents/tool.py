@@ -110,7 +110,7 @@ class Tool(Generic[P, R]):
         """Register what asks the remote system about a call whose outcome is unknown.
 
         It is called as `function(ctx, **arguments)`, and returns the call's result or `NOT_DONE`.
-        If it raises, it is asked again later.
+        If it returns None or raises, it is asked again later.
         """
         self.reconcile = Callback(function)
         self.definition = replace(self.definition, reconciled=True)

@@ -8,6 +8,7 @@ from refold.agents.agent import Agent
 from refold.agents.context import RunContext, ToolContext, UnknownOutcome
 from refold.agents.middleware import Middleware, ProposedCall, Skip, Terminate
 from refold.agents.model import Model, ModelError
+from refold.agents.sender import Refused, Undelivered, sender
 from refold.agents.tool import NOT_DONE, Tool, tool
 from refold.events.definitions import Compaction, Price, Prompt, Retry, Stop
 from refold.events.errors import AlreadyDecided, InvalidInput, NotFound, RefoldError
@@ -16,6 +17,7 @@ from refold.events.messages import File, Image, Message, Text, ToolResult, Usage
 from refold.events.requests import Request, Settings, TextDelta
 from refold.projections.keys import Case, Merge, Scope, StateKey
 from refold.projections.log import Log, open_log
+from refold.projections.outbox import Delivery
 from refold.projections.results import RunResult
 from refold.projections.state import PendingItem
 from refold.store.interface import DamagedLog, StoreError
@@ -28,6 +30,7 @@ __all__ = [
     "Chunk",
     "Compaction",
     "DamagedLog",
+    "Delivery",
     "File",
     "Image",
     "InvalidInput",
@@ -43,6 +46,7 @@ __all__ = [
     "Prompt",
     "ProposedCall",
     "RefoldError",
+    "Refused",
     "Request",
     "Retry",
     "RunContext",
@@ -64,8 +68,10 @@ __all__ = [
     "Tool",
     "ToolContext",
     "ToolResult",
+    "Undelivered",
     "UnknownOutcome",
     "Usage",
     "open_log",
+    "sender",
     "tool",
 ]

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import msgspec
 
-from refold.events import run, shared
+from refold.events import outbox, run, shared
 from refold.events.definitions import Definition
 from refold.events.errors import InvalidInput, RefoldError
 from refold.events.run import Event
@@ -18,7 +18,7 @@ E = TypeVar("E", bound=Event)
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
-    for module in (run, shared)
+    for module in (run, shared, outbox)
     for kind in vars(module).values()
     if isinstance(kind, type) and issubclass(kind, Event) and kind.__struct_config__.tag
 }

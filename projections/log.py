@@ -22,6 +22,7 @@ from refold.projections.builtin import read_key
 from refold.projections.cases import Cases, CaseState
 from refold.projections.keys import Case, StateKey, value_of
 from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of
+from refold.projections.outbox import Delivery, DeliveryStatus, find_deliveries
 from refold.projections.results import read_summary, stranded
 from refold.projections.state import PendingItem, RunState, RunSummary, Status, moment
 from refold.projections.turns import case_stream
@@ -112,6 +113,18 @@ class Log:
         lost = stranded(self._loader, time.time_ns() // 1000, queries.MAX_STRANDED)
         return list(islice(queries.find_pending(self._store, self._account, lost, after), limit))
 
+    def outbox(
+        self,
+        *,
+        status: DeliveryStatus | None = None,
+        destination: str | None = None,
+        after: Delivery | None = None,
+        limit: int | None = None,
+    ) -> list[Delivery]:
+        """What tools have enqueued, oldest first."""
+        found = find_deliveries(self._store, self._account, destination, status, after)
+        return list(islice(found, limit))
+
     def events(self, run_id: RunName) -> list[Entry]:
         known, timeline = self._timeline(run_id)
         return [
@@ -158,6 +171,7 @@ class Log:
     arun = awaitable(run)
     aruns = awaitable(runs)
     apending = awaitable(pending)
+    aoutbox = awaitable(outbox)
     aevents = awaitable(events)
     amessages = awaitable(messages)
     astate = awaitable(state)

@@ -43,8 +43,8 @@ class RunFilter(Struct, frozen=True):
         return [facet(*each) for each in shared if each[-1] is not None] or [facet()]
 
 
-def _intersection(
-    store: Store, facets: list[bytes], low: bytes, high: bytes, reverse: bool
+def listed_in(
+    store: Store, facets: list[bytes], low: bytes, high: bytes, *, reverse: bool
 ) -> Iterator[bytes]:
     """The places that all lists hold. Each list leaps to where the last one stood, so the work
     follows the shortest of them."""
@@ -77,7 +77,7 @@ def find_runs(
     if last is not None:
         place = stamp(micros(last.started_at)) + last.run_id.bytes
         low, high = (low, min(high, place)) if reverse else (max(low, place + b"\0"), high)
-    for place in _intersection(store, wanted.facets(), low, high, reverse):
+    for place in listed_in(store, wanted.facets(), low, high, reverse=reverse):
         if (row := store.row(b"r" + place[-16:])) is not None:
             summary = decode_summary(row)
             # The run may have moved on since its list was read; and accounts never rest on a hash.

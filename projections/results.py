@@ -11,7 +11,7 @@ from refold.events.messages import Usage
 from refold.events.run import Reason
 from refold.projections.index import decode_summary, summary_key
 from refold.projections.loading import Given, Loader, fold_run, timeline_of
-from refold.projections.state import PendingItem, RunState, RunSummary
+from refold.projections.state import PendingItem, RunState, RunSummary, moment
 from refold.projections.turns import case_queue_stream, read_queue, thread_stream
 from refold.store.interface import Store
 
@@ -84,8 +84,13 @@ def stranded(loader: Loader, now: int, limit: int) -> Iterator[PendingItem]:
     store = loader.store
     queues = [q for q in store.queues() if q == STUCK or not (q[0] == "!" or store.served(q))]
     for queue, stream in store.due(queues, now, limit) if queues else ():
-        summary = read_summary(store, RunId(bytes=stream))
-        yield _stuck(loader, summary) if queue == STUCK else _unserved(summary)
+        run_id = RunId(bytes=stream)
+        if (row := store.row(summary_key(run_id))) is None:
+            reason = "this delivery of the outbox cannot be read: verify the log"
+            yield PendingItem(f"{run_id}:0", "blocked", run_id, moment(0), reason=reason)
+        else:
+            summary = decode_summary(row)
+            yield _stuck(loader, summary) if queue == STUCK else _unserved(summary)
 
 
 def _blockers(store: Store, state: RunState) -> list[RunId]:

@@ -77,27 +77,35 @@ def _conflict(state: RunState, event: ev.ToolFinished) -> ev.KeyConflict | None:
     return None
 
 
+def is_repeat(earlier: ev.Decided | None, event: ev.Decided, name: str) -> bool:
+    """Whether a decision was made before. Raises if a different one was."""
+    if earlier is None:
+        return False
+    # Two rejections agree whatever their reasons; anything else must match to the letter.
+    if event.choice == earlier.choice and (
+        event.choice == "reject" or event.content == earlier.content
+    ):
+        return True
+    raise AlreadyDecided(f"{name} was already decided: {earlier.choice}, by {earlier.by}")
+
+
 def _decide(state: RunState, event: ev.Decided, now: int) -> ev.Input | None:
     name = f"{state.id}:{event.item}"
-    if (earlier := state.decisions.get(event.item)) is not None:
-        # Two rejections agree whatever their reasons; anything else must match to the letter.
-        same = event.choice == "reject" or event.content == earlier.content
-        if event.choice == earlier.choice and same:
-            return None
-        raise AlreadyDecided(f"{name} was already decided: {earlier.choice}, by {earlier.by}")
+    if is_repeat(state.decisions.get(event.item), event, name):
+        return None
     if not 0 < event.item <= state.items_opened:
         raise NotFound(f"there is no pending item {name}")
     item = state.items.get(event.item)
     expired = item and item.shown.kind == "approval" and item.due is not None and item.due <= now
     if item is None or expired:
         raise AlreadyDecided(f"{name} has expired, or its run has ended")
-    _check_choice(item.shown, event)
+    check_choice(item.shown, event)
     if event.choice in ("retry", "approve", "answer") and (state.stop or state.ending):
         raise AlreadyDecided(f"the run of {name} has ended, so nothing more can run in it")
     return event
 
 
-def _check_choice(item: PendingItem, event: ev.Decided) -> None:
+def check_choice(item: PendingItem, event: ev.Decided) -> None:
     choices, text = _CHOICES[item.kind], text_of(event.content)
     if event.choice not in choices:
         raise InvalidInput(f"{item.id} is of kind {item.kind}, and takes {' or '.join(choices)}")

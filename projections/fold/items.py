@@ -23,6 +23,12 @@ MAX_RECONCILES = 20
 """With delays that double from a second to an hour, a reconciler is asked for about 8 hours."""
 
 
+def next_reconcile(earlier_failures: int, time: int) -> int | None:
+    if earlier_failures + 1 >= MAX_RECONCILES:
+        return None
+    return time + min(1 << earlier_failures, 3600) * 1_000_000
+
+
 def _open(state: RunState, index: int | None, due: int | None = None, **shown: Any) -> None:
     if index is not None:
         call = state.calls[index]
@@ -85,10 +91,8 @@ def _outcome_unknown(state: RunState, event: ev.OutcomeUnknown, sources: Sources
 @on(ev.ReconcileFailed)
 def _reconcile_failed(state: RunState, event: ev.ReconcileFailed, sources: Sources) -> None:
     item = state.items[event.item]
-    due = state.updated_at + min(2**item.reconciles, 3600) * 1_000_000
+    due = next_reconcile(item.reconciles, state.updated_at)
     item = replace(item, reconciles=item.reconciles + 1, due=due)
-    if item.reconciles == MAX_RECONCILES:
-        item = replace(item, due=None)
     state.items = {**state.items, event.item: item}
     state.driven = not state.finished
 
