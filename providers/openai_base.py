@@ -7,9 +7,9 @@ from refold.events.messages import File, Image, Text
 from refold.events.requests import Settings
 from refold.providers import media
 from refold.providers.chat_format import Json
-from refold.providers.sdk import Endpoint, SdkModel, given
+from refold.providers.sdk import Endpoint, SdkModel, effort_level, given
 
-_OWN_MODEL = re.compile(r"o\d|gpt-\d")
+_OWN_MODEL = re.compile(r"o\d|gpt-(\d)(?:\.(\d+))?")
 _REASONING_MODEL = re.compile(r"(o\d|gpt-[5-9])(?!.*-chat)")
 
 
@@ -22,9 +22,23 @@ class OpenAIModel(SdkModel):
         """Whether OpenAI's own server answers, perhaps through Azure or a gateway."""
         return endpoint.within("openai.com", "azure.com") or bool(_OWN_MODEL.match(self._model))
 
+    def _effort(self, settings: Settings) -> str | None:
+        """The nearest level of reasoning that the model takes. Other makers' are not known."""
+        level, own = effort_level(settings), _OWN_MODEL.match(self._model)
+        if own is None:
+            return level
+        if not _REASONING_MODEL.match(self._model):
+            return None
+        version = (int(own[1] or 5), int(own[2] or 0))  # the o-series has the levels of GPT-5
+        if level == "none" and not (5, 1) <= version < (6, 0):
+            return "low"
+        if level == "max" and version < (5, 6):
+            return "xhigh" if version >= (5, 2) else "high"
+        return level
+
     def _samples(self, settings: Settings) -> bool:
         """A model that reasons refuses the settings that steer sampling."""
-        return settings.reasoning_effort == "none" or not _REASONING_MODEL.match(self._model)
+        return self._effort(settings) == "none" or not _REASONING_MODEL.match(self._model)
 
     def _sampling(self, settings: Settings) -> Json:
         if not self._samples(settings):

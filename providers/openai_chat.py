@@ -13,7 +13,7 @@ from refold.providers.chat_reply import LONGEST_ID, ChatReply, chunks
 from refold.providers.history import Turn, sendable, shown
 from refold.providers.openai_base import OpenAIModel, acceptable, tool_settings
 from refold.providers.output_schema import ask_for_output
-from refold.providers.sdk import Endpoint, effort_level, given
+from refold.providers.sdk import Endpoint, given
 
 _ID = re.compile(f".{{1,{LONGEST_ID}}}")
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
@@ -44,7 +44,7 @@ class OpenAIChat(OpenAIModel):
         if isinstance(settings.reasoning_effort, int) and endpoint.within("openrouter.ai"):
             body["reasoning"] = {"max_tokens": settings.reasoning_effort}
         else:
-            body |= given(reasoning_effort=effort_level(settings))
+            body |= given(reasoning_effort=self._effort(settings))
         if request.tools:
             body["tools"] = [tool_to_chat(tool) for tool in request.tools]
             named = {"type": "function", "function": {"name": settings.tool_choice}}

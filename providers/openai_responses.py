@@ -30,7 +30,7 @@ from refold.providers.chat_format import Json
 from refold.providers.history import sendable, shown
 from refold.providers.openai_base import OpenAIModel, acceptable, tool_settings
 from refold.providers.output_schema import ask_for_output
-from refold.providers.sdk import Endpoint, completion, effort_level, given
+from refold.providers.sdk import Endpoint, completion, given
 
 _ID = re.compile(".{1,64}")
 _FINISHES: dict[str, FinishReason] = {
@@ -74,7 +74,7 @@ class OpenAIResponses(OpenAIModel):
             max_output_tokens=settings.max_tokens and max(settings.max_tokens, 16),  # its least
             **self._sampling(settings),
         )
-        if effort := effort_level(settings):
+        if effort := self._effort(settings):
             body["reasoning"] = {"effort": effort}
         if request.tools:
             # Strict mode, the default here, would make every optional argument required.

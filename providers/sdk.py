@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from msgspec import json
 from msgspec.structs import replace
 
 from refold.agents.model import ModelError
@@ -66,11 +67,6 @@ class SdkModel(ABC):
         self._model = model
         self._ready = client
         self._clients = Clients(self._make_client)
-        self._post_options = {"max_retries": 0, **self._options}
-        if client is not None:
-            # A ready client outlives our loops. A connection left in its pool would carry the next
-            # loop's request, to be paid for, and then fail to read the answer.
-            self._post_options["headers"] = {"Connection": "close"}
 
     @property
     def name(self) -> str:
@@ -85,14 +81,8 @@ class SdkModel(ABC):
             endpoint = Endpoint.of(self.api, client.base_url)
             reply, response = self._reply(endpoint), None
             try:
-                stream = await client.post(
-                    self._path,
-                    body=_merged(self._body(request, endpoint), request.settings.extra or {}),
-                    cast_to=object,
-                    stream=True,
-                    stream_cls=self._sdk().AsyncStream[object],
-                    options=self._post_options,
-                )
+                body = _merged(self._body(request, endpoint), request.settings.extra or {})
+                stream = await self._post(client, body)
                 response = stream.response
                 async with stream, aclosing(self._events(stream)) as events:
                     await failures.check_is_stream(response)
@@ -117,6 +107,20 @@ class SdkModel(ABC):
 
     @abstractmethod
     def _reply(self, endpoint: Endpoint) -> Reply: ...
+
+    async def _post(self, client: Any, body: Json) -> Any:
+        options = {"max_retries": 0, **self._options}
+        if self._ready is None:
+            payload: Json = {"content": json.encode(body)}  # which the SDK need not copy
+        else:
+            payload = {"body": body}  # Azure's and Bedrock's clients route by it
+            # A ready client outlives our loops. A connection left in its pool would carry the next
+            # loop's request, to be paid for, and then fail to read the answer.
+            options["headers"] = {"Connection": "close"}
+        events = self._sdk().AsyncStream[object]
+        return await client.post(
+            self._path, cast_to=object, stream=True, stream_cls=events, options=options, **payload
+        )
 
     def _events(self, stream: Any) -> AsyncGenerator[Any, None]:
         events: AsyncGenerator[Any, None] = aiter(stream)

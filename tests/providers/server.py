@@ -141,6 +141,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        assert self.headers["content-type"] == "application/json"
         headers = {name.lower(): value for name, value in self.headers.items()}
         answer = self.server.answer(Asked(self.path, headers, body, self.client_address[1]))
         self.send_response(answer.status)

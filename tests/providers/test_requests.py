@@ -204,6 +204,10 @@ SETTINGS = [
     ("openai:qwen3", ALL | {"stop": ("x",)}, ALL | {"stop": ["x"]}),
     ("openai:gpt-5", ALL, {"max_completion_tokens": 4000, "max_tokens": None, "top_p": None}),
     ("openai:gpt-5.2", ALL | {"reasoning_effort": "none"}, {"temperature": 0.5}),
+    ("openai:gpt-4o", {"reasoning_effort": "high"}, {"reasoning_effort": None}),
+    ("openai:o3", ALL | {"reasoning_effort": "none"}, {"reasoning_effort": "low", "top_p": None}),
+    ("openai:gpt-5.2", {"reasoning_effort": "max"}, {"reasoning_effort": "xhigh"}),
+    ("openai-responses:gpt-5.6", {"reasoning_effort": "max"}, {"reasoning": {"effort": "max"}}),
     ("openai:m", {"reasoning_effort": 5000}, {"reasoning_effort": "medium"}),
     ("openai:m", {"tool_choice": "any"}, {"tool_choice": "required"}),
     (
