@@ -101,7 +101,7 @@ def check_chat(body):
             check_call(call["id"], *call["function"].values(), seen, ".{1,40}")
             awaited.append(call["id"])
             if extra := call.get("extra_content"):
-                need(extra == {"google": {"thought_signature": sign(call["id"])}}, "bad signature")
+                need(extra == {"google": {"thought_signature": sign("call")}}, "bad signature")
     need(not awaited, "each call needs a result")
 
 
@@ -111,7 +111,7 @@ def chat_events(turn, body, number):
     yield chunk(content=turn.text)
     for n, (name, arguments) in enumerate(turn.calls):
         call_id = f"functions.{name[:9]}:{number}.{n}"
-        signed = {"extra_content": {"google": {"thought_signature": sign(call_id)}}}
+        signed = {"extra_content": {"google": {"thought_signature": sign("call")}}}
         yield fragment("", name, index=n, id=call_id, **(signed if turn.thoughts else {}))
         yield fragment(arguments, index=n)
     yield chunk("length" if turn.capped else "tool_calls" if turn.calls else "stop")
