@@ -16,15 +16,19 @@ from refold.events import codec
 from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.messages import Message
-from refold.events.run import Event
+from refold.events.requests import Request
+from refold.events.run import Event, StepStarted
 from refold.projections import queries
 from refold.projections.builtin import read_key
 from refold.projections.cases import Cases, CaseState
+from refold.projections.graph import ExecutionGraph, RunTelemetry, graph_of, telemetry_of
 from refold.projections.keys import Case, StateKey, value_of
-from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of
+from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of, unfold
 from refold.projections.outbox import Delivery, DeliveryStatus, find_deliveries
+from refold.projections.request import request_of
 from refold.projections.results import read_summary, stranded
 from refold.projections.state import PendingItem, RunState, RunSummary, Status, moment
+from refold.projections.trace import Trace, trace_of
 from refold.projections.turns import case_stream
 from refold.store.interface import ERASURES, Store
 from refold.store.opening import open_store
@@ -137,6 +141,22 @@ class Log:
         """The run's own transcript. Compaction takes nothing from it."""
         return self._state(run_id, Given(self._loader)).messages
 
+    def request(self, run_id: RunName, step: int) -> Request:
+        """What the model was given in a step. Steps count from 0, as `Request.iteration` does."""
+        known, timeline = self._timeline(run_id)
+        for _, event, state in unfold(known, timeline, self._loader):
+            if type(event) is StepStarted and event.step == step and state.step is not None:
+                request = request_of(state, state.step)
+                return replace(request, messages=list(request.messages))
+        raise NotFound(f"run {known} has no step {step!r}: its {state.steps} steps count from 0")
+
+    def graph(self, run_id: RunName) -> ExecutionGraph:
+        """The run's steps and calls, as far as it has come."""
+        return graph_of(self._trace(run_id))
+
+    def telemetry(self, run_id: RunName) -> RunTelemetry:
+        return telemetry_of(self._trace(run_id))
+
     def state(self, run_id: RunName, key: type[StateKey[V, Any]], *, at: int | None = None) -> V:
         """A key's value now, or just after the record at a position."""
         return read_key(self._state(run_id, self._loader, at), key)
@@ -174,6 +194,9 @@ class Log:
     aoutbox = awaitable(outbox)
     aevents = awaitable(events)
     amessages = awaitable(messages)
+    arequest = awaitable(request)
+    agraph = awaitable(graph)
+    atelemetry = awaitable(telemetry)
     astate = awaitable(state)
     acase = awaitable(case)
     averify = awaitable(verify)
@@ -206,6 +229,9 @@ class Log:
                 raise NotFound(f"run {known} starts at position {timeline[0][0].position}")
             timeline = [entry for entry in timeline if entry[0].position <= at]
         return known, timeline
+
+    def _trace(self, run_id: RunName, at: int | None = None) -> Trace:
+        return trace_of(*self._timeline(run_id, at), Given(self._loader))
 
     def _state(self, run_id: RunName, sources: Given | Loader, at: int | None = None) -> RunState:
         return fold_run(*self._timeline(run_id, at), sources)
