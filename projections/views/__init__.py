@@ -1,0 +1,1 @@
+"""Users' projections: their definition, the folding of the log into views, and their upkeep."""
