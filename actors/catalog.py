@@ -25,6 +25,7 @@ class Catalog:
         """The first of each name: the one that runs are resumed with."""
         self._namesakes: dict[RunId, Agent] = {}
         self._named: dict[str, Model] = {}
+        self._lent: dict[RunId, Model] = {}
 
     def add(self, agent: Agent) -> list[str]:
         """Register an agent and its family. Returns the names that are new."""
@@ -41,7 +42,12 @@ class Catalog:
         if self.agents.get(agent.name) is not agent:
             self._namesakes[run_id] = agent
 
+    def lend(self, run_id: RunId, model: str | Model) -> None:
+        """Give a fork a model that its agent does not have."""
+        self._lent[run_id] = self._resolve(model)
+
     def unbind(self, run_id: RunId) -> None:
+        self._lent.pop(run_id, None)
         self._namesakes.pop(run_id, None)
 
     def find(self, state: RunState, name: str) -> Agent | None:
@@ -55,6 +61,8 @@ class Catalog:
 
     def model(self, agent: Agent, state: RunState, step: Step) -> Model:
         """Today's model in the place of the recorded one, unless a hook named another."""
+        if (lent := self._lent.get(state.id)) is not None and lent.name == step.model:
+            return lent
         recorded = state.agent.definition.models
         if step.fallback < len(recorded) and recorded[step.fallback] == step.model:
             return self._resolve(agent.models[min(step.fallback, len(agent.models) - 1)])

@@ -15,7 +15,7 @@ from refold.actors.base import is_interruption
 from refold.actors.decisions import Errand
 from refold.actors.decisions.compaction import split
 from refold.actors.decisions.planning import wanted_agent
-from refold.actors.hooks import PhaseRun, proposed
+from refold.actors.hooks import PhaseRun, due_phase, proposed
 from refold.actors.journal import Journal
 from refold.actors.logs import log_failure
 from refold.actors.scope import RunScope
@@ -30,7 +30,7 @@ from refold.events.requests import Completion, Request, Settings
 from refold.events.values import describe
 from refold.projections.fold import wants_hooks
 from refold.projections.state import Call, RunState, Step
-from refold.projections.turns import case_queue_stream, case_stream, read_queue
+from refold.projections.turns import case_queue_stream, read_queue
 from refold.store.interface import Append, Claim
 
 Findings = Sequence[ev.Input | Append]
@@ -44,11 +44,7 @@ SUMMARY_PROMPT = (
 
 
 async def _hooks(scope: RunScope, state: RunState) -> Findings:
-    phase, index = (
-        state.hooks_due[0]
-        if state.hooks_due
-        else ("run_end" if state.ending else "before_model", None)
-    )
+    phase, index = due_phase(state), state.hooks_due[0][1] if state.hooks_due else None
     if (agent := scope.agent(state)) is None:
         return [ev.HooksRan(phase)]
     arguments: tuple[object, ...] = ()
@@ -105,6 +101,7 @@ async def _inspect(
     except Exception as error:  # a type's own validators may raise anything
         return replace(review, problem=describe(error))
     approval = tool.approval is True or (call.tool is not None and call.tool.approval == "always")
+    approval = approval or (state.caution is not None and call.acts)
     if not approval and tool.approval:
         try:
             approval = await tool.needs_approval(arguments)
@@ -117,14 +114,8 @@ async def _inspect(
         return review
     case = None
     if tool.case is not None:
-        case = await _current(scope, state, tool.case[0].KEY, str(arguments[tool.case[1]]))
+        case = await scope.current_case(state, tool.case[0].KEY, str(arguments[tool.case[1]]))
     return replace(review, approval=True, case=case)
-
-
-async def _current(scope: RunScope, state: RunState, workflow: str, case_id: str) -> ev.CaseRef:
-    services = scope.services
-    stream = case_stream(state.start.account, workflow, case_id)
-    return ev.CaseRef(workflow, case_id, await services.io.run(services.store.head, stream))
 
 
 async def _open_case(scope: RunScope, state: RunState) -> Findings:
@@ -150,7 +141,10 @@ async def _open_case(scope: RunScope, state: RunState) -> Findings:
         if queue.holder is not None:
             return findings
         findings.append(ev.CaseGranted())
-    return [*findings, ev.CaseOpened(call.index, await _current(scope, state, workflow, case_id))]
+    return [
+        *findings,
+        ev.CaseOpened(call.index, await scope.current_case(state, workflow, case_id)),
+    ]
 
 
 async def _check_output(scope: RunScope, state: RunState) -> Findings:
@@ -186,6 +180,7 @@ async def _delegate(scope: RunScope, state: RunState) -> Findings:
         None if budget.cost is None else budget.cost - state.cost,
         budget.deadline,
         state.forbid,
+        state.caution,
     )
     start = replace(
         state.start,
@@ -194,6 +189,7 @@ async def _delegate(scope: RunScope, state: RunState) -> Findings:
         input=(Message("user", (Text(call.prompt),)),),
         ticket=None,
         parent=parent,
+        fork=None,
     )
     child = RunId.of(derive("child", state.id, state.steps - 1, call.index))
     scope.adopt(child, tool.agent)

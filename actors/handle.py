@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from refold.actors import following
 from refold.actors.bridge import Bridge, blocking, on_loop
 from refold.actors.dispatcher import Dispatcher
 from refold.actors.following import Chunk
+from refold.actors.forking import ForkOptions, start_fork
 from refold.actors.inputs import UserInput, messages_of
 from refold.agents.agent import Agent
 from refold.events.codec import storable
@@ -61,6 +62,16 @@ class RunHandle:
         """Give an unfinished run a message, which the model sees in its next request."""
         await self._dispatcher.send(self.run_id, storable(MessageSent(messages_of(message))))
 
+    @on_loop
+    async def afork(self, at: int, **options: Unpack[ForkOptions]) -> "RunHandle":
+        """Start a run that shares this one's steps before `at`, and asks the model from there.
+
+        It has a thread of its own, and asks for approval before any call that is not a read.
+        """
+        run_id, agent = await start_fork(self._dispatcher, self.run_id, self._agent, at, options)
+        return RunHandle(self._bridge, self._dispatcher, run_id, agent)
+
+    fork = blocking(afork)
     cancel = blocking(acancel)
     send = blocking(asend)
 

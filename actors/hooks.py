@@ -31,6 +31,13 @@ def proposed(call: Call, arguments: str | None = None) -> ProposedCall:
     )
 
 
+def due_phase(state: RunState) -> Phase:
+    """Of the hooks that `plan` asks for."""
+    if state.hooks_due:
+        return state.hooks_due[0][0]
+    return "run_end" if state.ending else "before_model"
+
+
 def blame(hook: Callback, error: BaseException) -> str:
     return f"{getattr(hook.function, '__qualname__', 'a hook')} raised: {describe(error)}"
 

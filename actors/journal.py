@@ -14,7 +14,7 @@ from refold.projections.index import Rows, changed_rows, run_rows
 from refold.projections.loading import fold_run, timeline_of
 from refold.projections.state import RunState, RunSummary
 from refold.projections.turns import read_queue, thread_stream
-from refold.store.interface import Append, Claim
+from refold.store.interface import ANY, Append, Claim
 
 
 class Journal:
@@ -56,6 +56,8 @@ class Journal:
         queue = read_queue(services.store, thread_stream(start.account, thread))
         journal = cls.new(services, run_id, replace(start, ticket=queue.seq + 1), time)
         journal.beside.append(companions.join_queue(queue, journal.state, time))
+        if start.fork is not None:  # writes nothing, but is refused if the source was erased
+            journal.beside.append(Append(start.fork.source.bytes, ANY, time, b""))
         if queue.holder is None:
             journal.record(ev.TurnBegan(queue.last))
         return journal

@@ -11,7 +11,7 @@ from refold.agents.model import Model, ModelError
 from refold.agents.tool import Tool
 from refold.events.errors import InvalidInput
 from refold.events.ids import RunId
-from refold.events.run import Decided, Input, SavedKey
+from refold.events.run import CaseRef, Decided, Input, SavedKey
 from refold.events.values import describe
 from refold.projections.state import Call, Recorded, RunState, Step
 from refold.projections.turns import case_stream
@@ -53,6 +53,11 @@ class RunScope:
     def tool_context(self, state: RunState, call: Call) -> ToolContext:
         services = self.services
         return ToolContext(state, self.keys(state), services.deps, call, services.destinations)
+
+    async def current_case(self, state: RunState, workflow: str, case_id: str) -> CaseRef:
+        services = self.services
+        stream = case_stream(state.start.account, workflow, case_id)
+        return CaseRef(workflow, case_id, await services.io.run(services.store.head, stream))
 
     async def load_case(self, context: ToolContext, tool: Tool[..., Any], call: Call) -> None:
         if tool.case is None or call.case is None or call.tool is None:

@@ -35,7 +35,7 @@ class Shelf:
     """
 
     def __init__(self, loader: Loader) -> None:
-        self.definition = loader.definition
+        self.definition, self.prefix = loader.definition, loader.prefix
         self._loader = loader
         self._states: OrderedDict[RunId, tuple[RunState, int, int]] = OrderedDict()
         self._tokens = 0

@@ -15,6 +15,8 @@ from refold.events.requests import FinishReason
 
 Outcome = Literal["completed", "aborted", "failed"]
 Verdict = Literal["allowed", "approval", "forbidden", "unknown_tool", "invalid", "skipped"]
+Caution = Literal["fork", "restore"]
+"""Why the world may already have seen what a run is about to do."""
 Choice = Literal["approve", "reject", "answer", "result", "error", "retry"]
 ReasonCode = Literal[
     "end_turn",
@@ -101,6 +103,22 @@ class Parent(Value, frozen=True):
     cost: float | None = None
     deadline: int | None = None
     forbid: tuple[Risk, ...] = ()
+    caution: Caution | None = None
+
+
+class Fork(Value, frozen=True):
+    """The run whose state, just before one of its steps, this run starts from; and what differs."""
+
+    source: RunId
+    step: int
+    definition: str
+    """Of the agent that had the source then."""
+    prompt: str | None = None
+    model: str | None = None
+    results: tuple[tuple[int, Content], ...] = ()
+    """Other results for calls of the step before."""
+    repeat: bool = False
+    """Whoever forked it allowed effects to happen again unasked."""
 
 
 # Starting, stopping and taking turns
@@ -116,6 +134,7 @@ class RunStarted(Input, tag="run_started", frozen=True):
     """Its place in the thread's queue."""
     effort: Effort = "medium"
     parent: Parent | None = None
+    fork: Fork | None = None
 
 
 class TurnBegan(Input, tag="turn_began", frozen=True):
@@ -130,6 +149,12 @@ class RunResumed(Input, tag="run_resumed", frozen=True):
 
 class RunPaused(Input, tag="run_paused", frozen=True):
     """Its process closed in good order and left the run for the next."""
+
+
+class LogRestored(Input, tag="log_restored", frozen=True):
+    """The log is a backup of `size` records, and the original may have gone on from there."""
+
+    size: int
 
 
 class CancelRequested(Input, tag="cancel_requested", frozen=True):

@@ -105,6 +105,10 @@ class History:
         self.frame = None
         self.bound = any(_is_bound(part) for m in (*head, *self.tail) for part in m.parts)
 
+    def rehash(self) -> None:
+        """Start measuring again, because a message was replaced."""
+        self._reset(self.head, self.tail)
+
     def rebased(self) -> "History":
         """This history without its bound reasoning."""
         history = History()

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from refold.events import codec
-from refold.events.errors import NotFound
+from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
-from refold.events.run import Compacted, Event, RunStarted, TurnBegan
+from refold.events.run import Compacted, Event, RunStarted, StepStarted, TurnBegan
 from refold.events.shared import AgentDefined
 from refold.projections.fold import Sources, begin, fold
 from refold.projections.history import History
@@ -63,7 +63,7 @@ class Given:
     """Sources with the heritage at hand; without one, a run is folded as if it came first."""
 
     def __init__(self, loader: Sources, heritage: Heritage | None = None) -> None:
-        self.definition = loader.definition
+        self.definition, self.prefix = loader.definition, loader.prefix
         self._heritage = heritage
 
     def heritage(self, previous: RunId) -> Heritage:
@@ -107,6 +107,9 @@ class Loader:
             heritage = bequest(fold_run(run_id, timeline, Given(self, heritage)))
         return heritage or (History(), {})
 
+    def prefix(self, run_id: RunId, step: int) -> RunState | None:
+        return before_step(self, run_id, step)
+
     def _lineage(self, latest: RunId) -> list[tuple[RunId, Timeline]]:
         """A thread's runs from the latest back, as far as its last compaction reaches."""
         lineage = []
@@ -122,3 +125,23 @@ class Loader:
                 needed = fold_run(run_id, timeline, Given(self)).reach
             run_id = next((e.previous for e in events if type(e) is TurnBegan), None)
         return lineage
+
+
+def before_step(loader: Loader, run_id: RunId, step: int) -> RunState:
+    """The state just before a step started, of the run that made it: a fork shares its first."""
+    if type(step) is not int:
+        raise InvalidInput(f"a step is a whole number, counted from 0, not {step!r}")
+    before: Timeline = []
+    steps = 0
+    for record, events in timeline_of(loader.checked(run_id.bytes)):
+        for index, event in enumerate(events):
+            if type(event) is RunStarted and event.fork and 0 <= step < event.fork.step:
+                return before_step(loader, event.fork.source, step)
+            if type(event) is StepStarted:
+                if event.step == step:
+                    return fold_run(run_id, [*before, (record, events[:index])], loader)
+                steps = event.step + 1
+        before.append((record, events))
+    if not before:
+        raise NotFound(f"there is no run {run_id}")
+    raise NotFound(f"run {run_id} has no step {step}: it has {steps}, counted from 0")

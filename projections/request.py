@@ -24,6 +24,18 @@ _TARGETS = ("system", "session", "conversation", "suffix_system")
 
 
 def next_frame(state: RunState) -> Frame:
+    """What the next request has round its history. A fork's own choices come last."""
+    frame, fork = _steered(state), state.variant
+    if fork is None:
+        return frame
+    return msgspec.structs.replace(
+        frame,
+        prompt=frame.prompt if fork.prompt is None else fork.prompt,
+        models=frame.models if fork.model is None else (fork.model,),
+    )
+
+
+def _steered(state: RunState) -> Frame:
     """The agent's prompt, tools and settings, as effort and the steering keys change them."""
     usual, trails = state.agent.frame, state.trails
     if state.start.effort == "medium" and FRAMING_KEYS.isdisjoint(trails):

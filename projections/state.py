@@ -17,8 +17,10 @@ from refold.events.requests import Settings, ToolSchema
 from refold.events.run import (
     CaseQueued,
     CaseRef,
+    Caution,
     CodeMissing,
     Decided,
+    Fork,
     ModelFailed,
     Outcome,
     Reason,
@@ -110,6 +112,8 @@ class Call(Struct, frozen=True):
     wrote: tuple[str, ...] = ()
     """The exclusive keys that it updated."""
     approval: Decided | None = None
+    cleared: bool = False
+    """Whether someone let it run who knew of the run's caution."""
     case: CaseRef | None = None
     opened: bool = False
     """Whether `case` was read for the attempt to come."""
@@ -121,6 +125,11 @@ class Call(Struct, frozen=True):
         """The task, in a call to a sub-agent."""
         arguments = arguments_of(self.arguments)
         return str(arguments.get("prompt", "")) if isinstance(arguments, dict) else ""
+
+    @property
+    def acts(self) -> bool:
+        """Whether running it may change the world. A sub-agent's calls answer for themselves."""
+        return self.tool is not None and self.tool.effect != "read" and self.tool.agent is None
 
     @property
     def may_have_acted(self) -> bool:
@@ -241,6 +250,10 @@ class RunState(Struct, kw_only=True):
 
     has_turn: bool = False
     previous: RunId | None = None
+    variant: Fork | None = None
+    """The fork whose prompt or model stands in for the agent's, until a handoff."""
+    caution: Caution | None = None
+    """If set, no call that acts starts without an approval."""
     messages: list[Message] = field(default_factory=list)
     """This run's own transcript."""
     history: History = field(default_factory=History)

@@ -25,7 +25,7 @@ def accept(state: RunState, event: ev.Input, now: int) -> ev.Input | None:
 
 def _restart(state: RunState, event: ev.RunStarted, now: int) -> None:
     first = state.start
-    for name in ("account", "agent", "thread", "input"):
+    for name in ("account", "agent", "thread", "input", "fork"):
         if getattr(first, name) != getattr(event, name):
             detail = "" if name == "account" else f" with a different {name}"
             raise AlreadyDecided(f"the run id {state.id} is already in use{detail}")

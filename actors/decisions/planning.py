@@ -143,7 +143,7 @@ def _next_call(state: RunState, step: Step, now: int) -> Next:
         return gate(state)
     open_calls = state.calls[state.answered :]
     for call in open_calls:
-        if call.status == "unapproved":
+        if call.status == "unapproved" or (state.caution and _uncleared(call)):
             seconds = call.tool.approval_seconds if call.tool else None
             expires = None if seconds is None else now + int(seconds * 1e6)
             return ev.ApprovalRequested(state.items_opened + 1, call.index, expires)
@@ -159,6 +159,10 @@ def _next_call(state: RunState, step: Step, now: int) -> Next:
         case "doubted":
             return ev.OutcomeUnknown(state.items_opened + 1, first.index)
     return _wait(state, "sub_agent" if first.status == "delegated" else "decision")
+
+
+def _uncleared(call: Call) -> bool:
+    return call.status == "ready" and call.acts and not call.cleared
 
 
 def _overlapping(calls: tuple[Call, ...]) -> Call | None:

@@ -26,6 +26,9 @@ class Sources(Protocol):
     def heritage(self, previous: RunId) -> tuple[History, dict[str, Trail]]:
         """The history and keys that a run left to its thread. The caller may change them."""
 
+    def prefix(self, run_id: RunId, step: int) -> RunState | None:
+        """A run just before one of its steps, if it is at hand. The caller may change it."""
+
 
 E = TypeVar("E", bound=Event)
 Handler = Callable[[RunState, E, Sources], None]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from refold.events import run as ev
 from refold.events.messages import text_of
+from refold.projections.fold.branching import WARNINGS
 from refold.projections.fold.common import (
     Sources,
     answer,
@@ -59,7 +60,9 @@ def _close(state: RunState, number: int) -> Item:
 def _approval_requested(state: RunState, event: ev.ApprovalRequested, sources: Sources) -> None:
     change_call(state, event.call, status="suspended")
     expires = None if event.expires is None else moment(event.expires)
-    reason = state.calls[event.call].note
+    call = state.calls[event.call]
+    warning = WARNINGS[state.caution] if state.caution and call.acts else ""
+    reason = "; ".join(filter(None, (warning, call.note)))
     _open(state, event.call, event.expires, kind="approval", expires=expires, reason=reason)
 
 
@@ -122,6 +125,8 @@ def _unblock(state: RunState, event: ev.Decided) -> None:
 
 def _decide_call(state: RunState, index: int, event: ev.Decided) -> None:
     call, text = state.calls[index], text_of(event.content)
+    if event.choice in ("approve", "retry"):
+        change_call(state, index, cleared=True)
     match event.choice:
         case "approve":
             arguments = text or call.arguments

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from refold.events import run as ev
 from refold.events.definitions import Definition, Stop
 from refold.events.ids import RunId
+from refold.projections.fold.branching import branch
 from refold.projections.fold.common import (
     MAX_CRASHES,
     Sources,
@@ -53,8 +54,11 @@ def _note_prompt(state: RunState) -> None:
         state.prompts += ((prompt.name, prompt.version),)
 
 
-def _take_turn(state: RunState) -> None:
+def _take_turn(state: RunState, sources: Sources) -> None:
     state.has_turn = True
+    if state.start.fork is not None:
+        branch(state, state.start.fork, sources)
+        return
     for message in state.start.input:
         say(state, message)
     enter_phase(state, "run_start")
@@ -71,9 +75,10 @@ def begin(run_id: RunId, start: ev.RunStarted, time: int, sources: Sources) -> R
         agent=agent,
         budget=_budget(agent.definition, start, time),
         forbid=agent.definition.forbid + (start.parent.forbid if start.parent else ()),
+        caution=start.parent.caution if start.parent else None,
     )
     if start.ticket is None:
-        _take_turn(state)
+        _take_turn(state, sources)
     _note_prompt(state)
     relist(state)
     return state
@@ -84,7 +89,7 @@ def _turn_began(state: RunState, event: ev.TurnBegan, sources: Sources) -> None:
     state.previous = event.previous
     if event.previous is not None:
         state.history, state.trails = sources.heritage(event.previous)
-    _take_turn(state)
+    _take_turn(state, sources)
     stir(state)
 
 
@@ -185,7 +190,7 @@ def _hook_failed(state: RunState, event: ev.HookFailed, sources: Sources) -> Non
 
 @on(ev.HandedOff)
 def _handed_off(state: RunState, event: ev.HandedOff, sources: Sources) -> None:
-    state.agent = sources.definition(event.definition)
+    state.agent, state.variant = sources.definition(event.definition), None
     before = value_of(ActiveAgentKey, state.trails.get(ActiveAgentKey.KEY))
     inherited = before.forbid if before.origin == state.start.agent else ()
     state.forbid = tuple(sorted({*state.forbid, *inherited, *state.agent.definition.forbid}))
