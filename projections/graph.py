@@ -225,18 +225,18 @@ def _attempt(attempt: Attempt) -> AttemptRecord:
 
 def _call(traced: CallTrace) -> ToolCallRecord:
     call, status = traced.call, traced.standing
-    decided = (asked.closer for asked in traced.asked)
+    decided = (asked.decision for asked in traced.asked)
     return ToolCallRecord(
         tool_use_id=call.proposal.id,
         tool_name=call.proposal.name,
         is_error=status in ("failed", "refused", "cancelled"),
         executed_at=None if traced.ended is None else moment(traced.ended),
         status=status,
-        reason=call.note if traced.ended_as in (None, "unknown") else traced.said,
+        reason=traced.why,
         args_fingerprint=fingerprint(arguments_of(call.arguments)),
-        attempts=1 if traced.child else call.attempt,
+        attempts=traced.attempts,
         duration_ms=None if traced.micros is None else traced.micros / 1000,
-        decisions=tuple((each.choice, each.by) for each in decided if type(each) is ev.Decided),
+        decisions=tuple((each.choice, each.by) for each in decided if each),
         sub_run=traced.child,
     )
 

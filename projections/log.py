@@ -25,6 +25,7 @@ from refold.projections.graph import ExecutionGraph, RunTelemetry, graph_of, tel
 from refold.projections.keys import Case, StateKey, value_of
 from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of, unfold
 from refold.projections.outbox import Delivery, DeliveryStatus, find_deliveries
+from refold.projections.record import ReplayRecord, record_of
 from refold.projections.request import request_of
 from refold.projections.results import read_summary, stranded
 from refold.projections.state import PendingItem, RunState, RunSummary, Status, moment
@@ -56,6 +57,10 @@ def awaitable(
 
     in_thread.__doc__ = method.__doc__
     return in_thread
+
+
+def _up_to(timeline: Timeline, position: int) -> Timeline:
+    return [entry for entry in timeline if entry[0].position <= position]
 
 
 class Log:
@@ -157,6 +162,16 @@ class Log:
     def telemetry(self, run_id: RunName) -> RunTelemetry:
         return telemetry_of(self._trace(run_id))
 
+    def record(self, run_id: RunName, *, at: int | None = None) -> ReplayRecord:
+        """What explains the run to an auditor: now, or just after the record at a position."""
+        # The run and its outbox are several streams, and one position makes them one moment.
+        at = self.size() if at is None else at
+        return record_of(
+            *self._timeline(run_id, at),
+            Given(self._loader),
+            lambda stream: _up_to(timeline_of(self._store.read(stream.bytes)), at),
+        )
+
     def state(self, run_id: RunName, key: type[StateKey[V, Any]], *, at: int | None = None) -> V:
         """A key's value now, or just after the record at a position."""
         return read_key(self._state(run_id, self._loader, at), key)
@@ -197,6 +212,7 @@ class Log:
     arequest = awaitable(request)
     agraph = awaitable(graph)
     atelemetry = awaitable(telemetry)
+    arecord = awaitable(record)
     astate = awaitable(state)
     acase = awaitable(case)
     averify = awaitable(verify)
@@ -227,11 +243,11 @@ class Log:
         if at is not None:
             if at < timeline[0][0].position:
                 raise NotFound(f"run {known} starts at position {timeline[0][0].position}")
-            timeline = [entry for entry in timeline if entry[0].position <= at]
+            timeline = _up_to(timeline, at)
         return known, timeline
 
-    def _trace(self, run_id: RunName, at: int | None = None) -> Trace:
-        return trace_of(*self._timeline(run_id, at), Given(self._loader))
+    def _trace(self, run_id: RunName) -> Trace:
+        return trace_of(*self._timeline(run_id), Given(self._loader))
 
     def _state(self, run_id: RunName, sources: Given | Loader, at: int | None = None) -> RunState:
         return fold_run(*self._timeline(run_id, at), sources)

@@ -11,11 +11,11 @@ from msgspec import Struct, field
 from refold.events import run as ev
 from refold.events.errors import NotFound
 from refold.events.ids import RunId
-from refold.events.messages import text_of
+from refold.events.messages import Message, text_of
 from refold.projections.fold import Sources
 from refold.projections.fold.calls import MAX_DOUBTS
 from refold.projections.loading import Timeline, unfold
-from refold.projections.state import Call, Frame, PendingItem, Recorded, RunState
+from refold.projections.state import Call, Frame, Item, PendingItem, Recorded, RunState
 
 Standing = Literal[
     "proposed",  # has not started
@@ -27,6 +27,7 @@ Standing = Literal[
     "cancelled",  # the run ended first, and it had no effect
     "unknown",
 ]
+_NO_CHANGES = ev.Changes()
 _OPEN: dict[str, Standing] = {
     "refused": "refused",
     "unapproved": "waiting",
@@ -46,6 +47,8 @@ class Attempt(Struct, gc=False):
     started: int
     ended: int | None = None
     outcome: ev.ModelReplied | ev.ModelFailed | None = None
+    interrupted: bool = False
+    """It failed because its run was ending."""
 
 
 class Asked(Struct):
@@ -54,9 +57,14 @@ class Asked(Struct):
     shown: PendingItem
     call: "CallTrace | None"
     closed: int | None = None
-    closer: ev.Decided | ev.ApprovalExpired | ev.RunEnding | None = None
+    closer: ev.Event | None = None
+    """A decision, an expiry, or whatever made the question pointless."""
     failures: tuple[str, ...] = ()
     """Why its reconciler could not say, each time that it was asked."""
+
+    @property
+    def decision(self) -> ev.Decided | None:
+        return self.closer if isinstance(self.closer, ev.Decided) else None
 
 
 class CallTrace(Struct):
@@ -65,13 +73,23 @@ class CallTrace(Struct):
     """As the fold had it last."""
     ended_as: Standing | None = None
     said: str = ""
-    """The text of its result, if that is an error."""
+    """The text of its result."""
     started: int | None = None
     ended: int | None = None
     micros: int | None = None
     result: ev.ToolFinished | ev.Decided | None = None
     child: RunId | None = None
     asked: tuple[Asked, ...] = ()
+    cases: tuple[ev.CaseRef, ...] = ()
+    """Its readings of its case."""
+
+    @property
+    def attempts(self) -> int:
+        return 1 if self.child else self.call.attempt
+
+    @property
+    def changes(self) -> ev.Changes:
+        return (self.result and self.result.changes) or _NO_CHANGES
 
     @property
     def standing(self) -> Standing:
@@ -81,13 +99,18 @@ class CallTrace(Struct):
             return "running"  # cut off, and safe to repeat
         return _OPEN.get(self.call.status, "proposed")
 
+    @property
+    def why(self) -> str:
+        """Why it failed, was refused or is in doubt."""
+        if self.ended_as in (None, "unknown"):
+            return self.call.note
+        return "" if self.ended_as == "succeeded" else self.said
+
 
 class StepTrace(Struct):
     start: ev.StepStarted
     agent: Recorded
     frame: Frame
-    repairs: int
-    """How many answers had been sent back before it."""
     attempts: list[Attempt]
     calls: list[CallTrace] = field(default_factory=list)
     checked: ev.OutputChecked | None = None
@@ -109,31 +132,38 @@ class CompactionTrace(Struct):
 
 class Trace(Struct):
     state: RunState
+    heard: list[Message]
+    """The run's input, and what was sent to it and entered its transcript."""
     position: int = 0
     steps: list[StepTrace] = field(default_factory=list)
     asked: dict[int, Asked] = field(default_factory=dict)
     handoffs: list[tuple[int, Recorded]] = field(default_factory=list)
     """Each with the number of steps before it."""
     compactions: list[CompactionTrace] = field(default_factory=list)
-    cases: list[tuple[CallTrace, ev.CaseRef]] = field(default_factory=list)
-    """Every reading of a case."""
+    cases: list[ev.CaseRef] = field(default_factory=list)
+    """Every reading of a case, in order."""
     ended: int | None = None
 
 
 def trace_of(run_id: RunId, timeline: Timeline, sources: Sources) -> Trace:
     trace = None
-    seen: tuple[Call, ...] = ()
+    # The fold replaces these three when it changes them, so identity tells whether it has.
+    calls: tuple[Call, ...] = ()
+    items: dict[int, Item] = {}
+    inbox: tuple[Message, ...] = ()
     for record, event, state in unfold(run_id, timeline, sources):
-        trace = trace or Trace(state)
-        trace.position = record.position
-        _watch_model(trace, event, record.time)
-        if trace.steps:
-            calls = trace.steps[-1].calls
-            _watch_calls(trace, calls, event, record.time)
-            if state.calls is not seen:
-                seen = state.calls
-                _catch_up(calls, seen, event, record.time)
-        _watch_items(trace, event, record.time)
+        trace = trace or Trace(state, list(state.start.input))
+        trace.position, time = record.position, record.time
+        _watch_model(trace, event, time)
+        if state.calls:
+            _watch_calls(trace, event, time)
+        if state.calls is not calls and trace.steps:
+            _catch_up(trace.steps[-1].calls, state.calls, event, time)
+        if state.items is not items:
+            _compare_items(trace, items, event, time)
+        if type(event) is ev.InboxRead:
+            trace.heard += inbox
+        calls, items, inbox = state.calls, state.items, state.inbox
     if trace is None:
         raise NotFound(f"there is no run {run_id}")
     return trace
@@ -144,7 +174,7 @@ def _watch_model(trace: Trace, event: ev.Event, time: int) -> None:
     match event:
         case ev.StepStarted() if step:
             attempt = Attempt(step.model, 0, time)
-            trace.steps.append(StepTrace(event, state.agent, step.frame, state.repairs, [attempt]))
+            trace.steps.append(StepTrace(event, state.agent, step.frame, [attempt]))
         case ev.StepRetried() if step:
             trace.steps[-1].attempts.append(Attempt(step.model, event.fallback, time))
         case ev.ModelReplied() | ev.ModelFailed():
@@ -153,6 +183,8 @@ def _watch_model(trace: Trace, event: ev.Event, time: int) -> None:
             if isinstance(event, ev.ModelReplied):
                 attempt.model = event.model or attempt.model
                 trace.steps[-1].calls = [CallTrace(event.step, call) for call in state.calls]
+            else:
+                attempt.interrupted = state.ending is not None
         case ev.RunResumed() if trace.steps and trace.steps[-1].attempts[-1].ended is None:
             trace.steps[-1].attempts[-1].ended = time
         case ev.OutputChecked():
@@ -167,7 +199,8 @@ def _watch_model(trace: Trace, event: ev.Event, time: int) -> None:
             trace.ended = time
 
 
-def _watch_calls(trace: Trace, calls: list[CallTrace], event: ev.Event, time: int) -> None:
+def _watch_calls(trace: Trace, event: ev.Event, time: int) -> None:
+    calls = trace.steps[-1].calls
     match event:
         case ev.ToolStarted(call=index):
             calls[index].started = calls[index].started or time
@@ -176,9 +209,13 @@ def _watch_calls(trace: Trace, calls: list[CallTrace], event: ev.Event, time: in
         case ev.ChildStarted(call=index):
             calls[index].started, calls[index].child = time, event.run_id
         case ev.CallsReviewed(reviews):
-            trace.cases += [(calls[each.call], each.case) for each in reviews if each.case]
+            for review in reviews:
+                if review.case is not None:
+                    trace.cases.append(review.case)
+                    calls[review.call].cases += (review.case,)
         case ev.CaseOpened(index, case):
-            trace.cases.append((calls[index], case))
+            trace.cases.append(case)
+            calls[index].cases += (case,)
 
 
 def _catch_up(calls: list[CallTrace], now: tuple[Call, ...], event: ev.Event, time: int) -> None:
@@ -188,7 +225,7 @@ def _catch_up(calls: list[CallTrace], now: tuple[Call, ...], event: ev.Event, ti
         before, traced.call = traced.call, call
         if before.result is not None or call.result is None:
             continue
-        traced.ended, traced.said = time, call.result.text if call.result.is_error else ""
+        traced.ended, traced.said = time, call.result.text
         if not isinstance(event, ev.ToolAnswered):
             traced.ended_as = "failed" if call.result.is_error else "succeeded"
         elif before.status == "refused":  # a read that never came back is given up, too
@@ -199,27 +236,21 @@ def _catch_up(calls: list[CallTrace], now: tuple[Call, ...], event: ev.Event, ti
             traced.micros = time - (traced.started or time)
 
 
-def _watch_items(trace: Trace, event: ev.Event, time: int) -> None:
-    state = trace.state
-    if state.items_opened > len(trace.asked):
-        item = state.items[state.items_opened]
+def _compare_items(trace: Trace, before: dict[int, Item], event: ev.Event, time: int) -> None:
+    now = trace.state.items
+    for number in now.keys() - before.keys():
+        item = now[number]
         call = None if item.call is None else trace.steps[-1].calls[item.call]
-        asked = trace.asked[state.items_opened] = Asked(item.shown, call)
+        asked = trace.asked[number] = Asked(item.shown, call)
         if call is not None:
             call.asked += (asked,)
-    match event:
-        case ev.ReconcileFailed(number, error):
-            trace.asked[number].failures += (error,)
-        case ev.Decided(number) | ev.ApprovalExpired(number):
-            asked = trace.asked[number]
-            asked.closed, asked.closer = time, event
-            if asked.call and isinstance(event, ev.Decided) and event.choice in ("result", "error"):
-                # The transcript of a run that has ended keeps its doubt, but the call is settled.
-                call, failed = asked.call, event.choice == "error"
-                call.result, call.ended = event, time
-                call.ended_as = "failed" if failed else "succeeded"
-                call.said = text_of(event.content) if failed else ""
-        case ev.RunEnding():
-            for number, asked in trace.asked.items():
-                if asked.closer is None and number not in state.items:
-                    asked.closed, asked.closer = time, event
+    for number in before.keys() - now.keys():
+        asked = trace.asked[number]
+        asked.closed, asked.closer = time, event
+        if asked.call and isinstance(event, ev.Decided) and event.choice in ("result", "error"):
+            # The transcript of a run that has ended keeps its doubt, but the call is settled.
+            call = asked.call
+            call.result, call.ended, call.said = event, time, text_of(event.content)
+            call.ended_as = "failed" if event.choice == "error" else "succeeded"
+    if isinstance(event, ev.ReconcileFailed):
+        trace.asked[event.item].failures += (event.error,)
