@@ -42,8 +42,7 @@ class Dispatcher:
         self._contexts: OrderedDict[RunId, Context] = OrderedDict()
         self._host_context = copy_context()
         self._thread_locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
-        self._quarantine = asyncio.Lock()
-        self._suspect: RunActor | None = None
+        self._suspects: dict[RunActor, None] = {}
         self._nudged = asyncio.Event()
         self._polling = asyncio.Lock()
         self._poller: asyncio.Task[None] | None = None
@@ -133,19 +132,17 @@ class Dispatcher:
             self._slots.add(actor)
         return True
 
-    def in_quarantine(self, actor: RunActor) -> bool:
-        return self._suspect is actor
-
-    async def quarantine(self, actor: RunActor) -> None:
+    def admit_suspect(self, actor: RunActor) -> bool:
         """Runs that were there when two processes died go on one at a time, until each has made
         progress. The one that kills is then the only one to be blamed."""
-        await self._quarantine.acquire()
-        self._suspect = actor
+        self._suspects.setdefault(actor)
+        return next(iter(self._suspects)) is actor
 
     def _clear(self, actor: RunActor) -> None:
-        if self._suspect is actor:
-            self._suspect = None
-            self._quarantine.release()
+        if actor in self._suspects:
+            del self._suspects[actor]
+            if following := next(iter(self._suspects), None):
+                following.actor_ref.tell(None)
 
     def saved(self, actor: RunActor, state: RunState) -> None:
         if not state.crashes:
@@ -161,8 +158,9 @@ class Dispatcher:
         services.observe(lambda each: each.left(run_id))
         news: News = error
         if error is not None:
-            if had_slot:
-                set_aside(services, run_id.bytes, error)
+            if actor.accountable and (aside := set_aside(services, run_id.bytes, error)):
+                aside.add_done_callback(lambda _: self.watchers.announce(run_id, None))
+                news = None
         elif journal is not None and not journal.staged:
             state = journal.state
             if state.finished:

@@ -1,6 +1,8 @@
 """What callers give, checked and put into the form of events."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, cast
 from uuid import UUID
 
 from refold.events.errors import InvalidInput, NotFound
@@ -15,21 +17,23 @@ MAX_NAME = 1_000
 def messages_of(given: UserInput) -> tuple[Message, ...]:
     """Text and media that stand together make one message of the user's."""
     messages: list[Message] = []
-    loose: list[Text | Image | File] = []
-    for each in (*(given if isinstance(given, list | tuple) else (given,)), None):
-        if isinstance(each, str | Text | Image | File):
-            loose.append(Text(each) if isinstance(each, str) else each)
-            continue
-        if loose:
-            messages.append(Message("user", tuple(loose)))
-            loose = []
-        if isinstance(each, Message):
-            if each.role == "tool" or any(isinstance(p, ToolCall | ToolResult) for p in each.parts):
-                raise InvalidInput("an input cannot hold tool calls or results: runs make those")
-            messages.append(each)
-        elif each is not None or given is None:
-            raise InvalidInput(f"an input is text, media or messages, not {type(each).__name__}")
+    pieces = given if isinstance(given, list | tuple) else (given,)
+    for whole, group in groupby(pieces, lambda piece: isinstance(piece, Message)):
+        together = tuple(group)
+        messages += map(_seed, together) if whole else [Message("user", tuple(map(_part, together)))]
     return tuple(messages)
+
+
+def _part(piece: object) -> Text | Image | File:
+    if not isinstance(piece, str | Text | Image | File):
+        raise InvalidInput(f"an input is text, media or messages, not {type(piece).__name__}")
+    return Text(piece) if isinstance(piece, str) else piece
+
+
+def _seed(message: Any) -> Message:
+    if message.role == "tool" or any(isinstance(p, ToolCall | ToolResult) for p in message.parts):
+        raise InvalidInput("an input cannot hold tool calls or results: runs make those")
+    return cast(Message, message)
 
 
 def check_name(what: str, name: object) -> None:

@@ -4,6 +4,7 @@ Runs that were merely cut off need nothing here: when their owner dies they fall
 dispatcher takes them like any other.
 """
 
+import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from refold.actors.dispatcher import Dispatcher
 
 
-def set_aside(services: Services, stream: bytes, error: BaseException) -> None:
+def set_aside(services: Services, stream: bytes, error: BaseException) -> asyncio.Future[int] | None:
     """If trying again at once would only fail again, move a stream to the queue that nobody
     polls. There it is listed as blocked."""
-    if isinstance(error, DamagedLog) or not isinstance(error, StoreError | NotFound | Erased):
-        aside = Append(stream, ANY, 0, b"", claim=Claim.RELEASE, wake=(STUCK, 0))
-        services.writer.append([aside]).add_done_callback(lambda done: done.exception())
+    if isinstance(error, StoreError | NotFound | Erased) and not isinstance(error, DamagedLog):
+        return None
+    aside = services.writer.append([Append(stream, ANY, 0, b"", None, Claim.RELEASE, (STUCK, 0))])
+    aside.add_done_callback(lambda done: done.exception())
+    return aside
 
 
 async def retry_stuck(services: Services) -> None:

@@ -76,6 +76,11 @@ class RunActor(LoopActor):
         self._alarm: tuple[int, asyncio.TimerHandle] | None = None
         self.task = self._services.loop.create_task(self._live(), context=context)
 
+    @property
+    def accountable(self) -> bool:
+        """Whether the log counts on this actor to move the run on."""
+        return self.summoned or self.holding
+
     def on_receive(self, message: Mail | None) -> None:
         """`None` only asks it to look again."""
         if message is not None:
@@ -149,8 +154,7 @@ class RunActor(LoopActor):
                 journal = await self._load()
                 self._must_save = self.driving  # which answers the poke
             self._read_mail(journal)
-            if not self.driving and not self._outbid:
-                await self._take_over(journal)
+            ours = self.driving or (not self._outbid and await self._take_over(journal))
             errand = self._decide(journal) if self.driving else None
 
             if self._mail and not self._must_save:
@@ -161,7 +165,7 @@ class RunActor(LoopActor):
                 await self._save(journal, errand)
             elif self._stale:
                 continue
-            elif self.driving:
+            elif ours:
                 await self._sleep()
             elif self.summoned and not self._outbid and not self._wanted(journal.state):
                 self.summoned = False  # by a wake that no longer holds, which this puts right
@@ -231,24 +235,25 @@ class RunActor(LoopActor):
         else:
             message.answer()
 
-    async def _take_over(self, journal: Journal) -> None:
-        """Stage the claim. Nothing runs until it commits, and it is refused if another has one."""
+    async def _take_over(self, journal: Journal) -> bool:
+        """Stage the claim, and say whether the run is ours to drive, now or soon.
+
+        Nothing runs until the claim commits, and it is refused if a live owner has the stream.
+        """
         state, services = journal.state, self._services
         if (state.stop or state.ending) and state.start.agent not in services.catalog.agents:
             self.orphaned = not await services.io.run(services.store.served, state.start.agent)
         if not self._host.may_drive(self, state):
-            return
-        if state.driven and state.crashes and not self._host.in_quarantine(self):
-            if journal.staged:
-                return
-            await self._host.quarantine(self)
+            return False
+        if state.driven and state.crashes and not self._host.admit_suspect(self):
+            return True
         if journal.seq:
             journal.submit(ev.RunResumed())
         if self._scope.agent(state) is None and not (state.stop or state.ending or state.blocked):
             journal.submit(ev.CodeMissing("agent", state.agent.definition.name))
         self.driving = self._must_save = True
-        self.summoned = False
         self._resumptions = state.resumptions
+        return True
 
     def _give_up_driving(self) -> None:
         self.driving = self.holding = False
@@ -284,6 +289,7 @@ class RunActor(LoopActor):
             if type(message) is Command:
                 message.answer()
         self._unsaved, self._must_save = [], False
+        self.summoned &= claim is Claim.GUEST
         self._host.saved(self, state)
         if claim is Claim.HOLD:
             self.holding = True
@@ -353,7 +359,7 @@ class RunActor(LoopActor):
         self.on_receive(None)
 
     async def _sleep(self) -> None:
-        if self._alarm is None and self.journal is not None and not self._host.pausing:
+        if self._alarm is None and self.journal and self.driving and not self._host.pausing:
             self._set_alarm(next_alarm(self.journal.state))
         self._woken = self._services.loop.create_future()
         await self._woken

@@ -225,6 +225,8 @@ class ToolContext(RunContext[D]):
 
     def enqueue(self, destination: str, payload: object) -> None:
         """Have the destination's sender deliver a payload once this call's result is on disk."""
+        if self._call.tool is None or self._call.tool.effect == "read":
+            raise InvalidInput("a tool with effect='read' cannot send")
         if destination not in self._destinations:
             raise InvalidInput(f"the runtime has no sender for {destination!r}")
         self._outbox.append(Enqueued(destination, plain(payload)))

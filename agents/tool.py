@@ -44,8 +44,8 @@ class ToolOptions(TypedDict, total=False):
     risk: Risk
     approval: bool | Callable[..., bool]
     """Whether a person must approve a call. A rule is given the arguments that it names."""
-    approval_seconds: float
-    timeout: float
+    approval_seconds: float | None
+    timeout: float | None
     active: bool
     """If false, the tool is offered only after `ctx.activate`."""
     pin: bool
@@ -136,7 +136,7 @@ def _define(schema: ToolSchema, options: ToolOptions) -> ToolDefinition:
     if not _NAME.fullmatch(schema.name):
         raise InvalidInput("a name is 1 to 64 letters, digits, underscores and hyphens")
     for seconds in ("timeout", "approval_seconds"):
-        if not 0 < options.get(seconds, 1) < 1e9:  # type: ignore[operator]
+        if (limit := options.get(seconds)) is not None and not 0 < limit < 1e9:  # type: ignore[operator]
             raise InvalidInput(f"{seconds} must be a positive number of seconds")
     if options.get("effect", "once") not in ("read", "idempotent", "once"):
         raise InvalidInput("its effect must be 'read', 'idempotent' or 'once'")

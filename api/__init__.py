@@ -14,7 +14,7 @@ from refold.events.definitions import Compaction, Price, Prompt, Retry, Stop
 from refold.events.errors import AlreadyDecided, InvalidInput, NotFound, RefoldError
 from refold.events.ids import RunId, StepId
 from refold.events.messages import File, Image, Message, Text, ToolResult, Usage
-from refold.events.requests import Request, Settings, TextDelta
+from refold.events.requests import Completion, Request, Settings, TextDelta
 from refold.projections.keys import Case, Merge, Scope, StateKey
 from refold.projections.log import Log, open_log
 from refold.projections.outbox import Delivery
@@ -73,5 +73,5 @@ __all__ = [
     "Usage",
     "open_log",
     "sender",
-    "tool",
+    "tool", "Completion",
 ]

@@ -20,8 +20,8 @@ class DerivedKey(StateKey[V, Never]):
         raise NotImplementedError
 
     @classmethod
-    def apply(cls, value: V, update: Never) -> V:
-        raise InvalidInput(f"{cls.KEY!r} follows the run's events and cannot be updated")
+    def default(cls) -> V:
+        raise InvalidInput("it follows the run's events and cannot be updated")
 
 
 class Lifecycle(Struct, frozen=True):

@@ -70,13 +70,14 @@ def _steered(state: RunState) -> Frame:
         (override.model or usual.models[0], *fallbacks),
         tuple(before),
         tuple(after),
+        usual.output_schema,
     )
     return usual if frame == usual else frame
 
 
 def opening(frame: Frame) -> object:
     """What a request puts before its history. Bound reasoning needs it to stay the same."""
-    return frame.prompt, frame.tools, frame.before
+    return frame.prompt, frame.tools, frame.output_schema, frame.before
 
 
 def start_of_step(state: RunState) -> StepStarted:
@@ -99,5 +100,5 @@ def request_of(state: RunState, step: Step) -> Request:
         Messages(frame.before + history.head, history.tail, frame.after),
         frame.tools,
         frame.settings,
-        state.agent.definition.output_schema,
+        frame.output_schema,
     )

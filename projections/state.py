@@ -62,6 +62,7 @@ class Recorded:
             tuple(tool.schema for tool in definition.tools if tool.active),
             definition.settings or Settings(),
             definition.models,
+            output_schema=definition.output_schema,
         )
 
     def __eq__(self, other: object) -> bool:
@@ -77,6 +78,7 @@ class Frame(Struct, frozen=True):
     models: tuple[str, ...]
     before: tuple[Message, ...] = ()
     after: tuple[Message, ...] = ()
+    output_schema: dict[str, Any] | None = None
 
 
 CallStatus = Literal[
