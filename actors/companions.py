@@ -1,6 +1,7 @@
 """What commits in other streams together with a run's events, so that neither exists alone."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from refold.events import codec
 from refold.events import run as ev
@@ -45,6 +46,8 @@ def join_queue(queue: Queue, state: RunState, time: int) -> Append:
 def leave_queue(store: Store, leaving: Leaving, time: int) -> list[Append]:
     """Blocks. If another run joins or leaves before this commits, the commit is refused."""
     queue = read_queue(store, leaving.stream)
+    if queue.seq < leaving.ended.ticket:  # it joins in this very commit, so nobody is behind it
+        queue = replace(queue, seq=leaving.ended.ticket, next=None)
     appends = [_turn(queue, leaving.ended, time)]
     if leaving.ended.taken and queue.next is not None:
         appends.append(_note(queue.next.run_id, queue.next.agent, leaving.notice, time))

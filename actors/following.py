@@ -88,7 +88,9 @@ class _Cursor(Struct):
         return cls(*map(int, numbers)) if position else cls()
 
 
-class _Reader:
+class Reader:
+    """Turns a run's records and live deltas into chunks, keeping its place."""
+
     def __init__(self, run_id: RunId, after: str | None) -> None:
         self.run_id, self.at = run_id, _Cursor.parse(after)
         self._step_id = StepId.of(run_id, self.at.step)
@@ -135,10 +137,12 @@ class _Reader:
 
 
 async def stream(
-    dispatcher: Dispatcher, run_id: RunId, agent: str, after: str | None
+    dispatcher: Dispatcher, agent: str, reader: Reader
 ) -> AsyncGenerator[list[Chunk], None]:
     """Batches of chunks, until the run has finished or waits for a person."""
-    reader, services, watched = _Reader(run_id, after), dispatcher.services, {run_id}
+    run_id, services, watched = reader.run_id, dispatcher.services, {reader.run_id}
+    if reader.at.seq and reader.at.seq > await services.io.run(services.store.head, run_id.bytes):
+        raise InvalidInput(f"that is not the position of a chunk of run {run_id}")
     while True:
         with dispatcher.watchers.watching(watched, closely=True) as future:
             seen = {run_id}

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Unpack
 
 from msgspec.structs import replace
@@ -75,18 +76,25 @@ class RunHandle:
     cancel = blocking(acancel)
     send = blocking(asend)
 
-    async def astream(self, after: str | None = None) -> AsyncIterator[Chunk]:
+    def astream(self, after: str | None = None) -> AsyncIterator[Chunk]:
         """The run's chunks from its start, or after a position, until `wait` would return."""
-        batches = following.stream(self._dispatcher, self.run_id, self._name, after)
-        while chunks := await self._bridge.cross(_next_batch, batches):
-            for chunk in chunks:
-                yield chunk
+        batches = following.stream(
+            self._dispatcher, self._name, following.Reader(self.run_id, after)
+        )
+
+        async def flattened() -> AsyncIterator[Chunk]:
+            while chunks := await self._bridge.cross(_next_batch, batches):
+                for chunk in chunks:
+                    yield chunk
+
+        return flattened()
 
     def stream(self, after: str | None = None) -> Iterator[Chunk]:
         """The blocking form of `astream`."""
-        batches = following.stream(self._dispatcher, self.run_id, self._name, after)
-        while chunks := self._bridge.block(_next_batch, batches):
-            yield from chunks
+        batches = following.stream(
+            self._dispatcher, self._name, following.Reader(self.run_id, after)
+        )
+        return chain.from_iterable(iter(lambda: self._bridge.block(_next_batch, batches), []))
 
 
 async def _next_batch(batches: AsyncIterator[list[Chunk]]) -> list[Chunk]:

@@ -20,7 +20,9 @@ def messages_of(given: UserInput) -> tuple[Message, ...]:
     pieces = given if isinstance(given, list | tuple) else (given,)
     for whole, group in groupby(pieces, lambda piece: isinstance(piece, Message)):
         together = tuple(group)
-        messages += map(_seed, together) if whole else [Message("user", tuple(map(_part, together)))]
+        messages += (
+            map(_seed, together) if whole else [Message("user", tuple(map(_part, together)))]
+        )
     return tuple(messages)
 
 

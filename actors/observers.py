@@ -13,7 +13,10 @@ class Observer(Protocol):
     must not keep or change the state. If it raises, that is logged and the run goes on."""
 
     def committed(self, state: RunState, events: Sequence[Event], time: int) -> None:
-        """This process appended these events, and `state` is the run just after them."""
+        """This process appended these events, and `state` is the run just after them.
+
+        What one run leaves in another's stream, such as a sub-agent's start, does not come here.
+        """
 
     def entering(self, run_id: RunId, step: int, call: int | None) -> None:
         """The current task is about to make a tool call or, with no `call`, the model call."""

@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from refold.actors.dispatcher import Dispatcher
 
 
-def set_aside(services: Services, stream: bytes, error: BaseException) -> asyncio.Future[int] | None:
+def set_aside(
+    services: Services, stream: bytes, error: BaseException
+) -> asyncio.Future[int] | None:
     """If trying again at once would only fail again, move a stream to the queue that nobody
     polls. There it is listed as blocked."""
     if isinstance(error, StoreError | NotFound | Erased) and not isinstance(error, DamagedLog):

@@ -98,6 +98,8 @@ class Agent(Struct, frozen=True, eq=False, dict=True, weakref=True):
         tools = [each if isinstance(each, Tool) else tool(each) for each in self.tools]
         tools += [_transfer(to if isinstance(to, str) else to.name) for to in self.handoffs]
         _refuse_repeats("tools are named", (each.name for each in tools))
+        for each in tools:
+            each.in_use = True
         return {each.name: each for each in tools}
 
     @cached_property

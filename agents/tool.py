@@ -72,6 +72,7 @@ class Tool(Generic[P, R]):
         self.approval = options.get("approval", False)
         self.case = options.get("case")
         self.reconcile: Callback | None = None
+        self.in_use = False
         self.agent: Agent | None = None
         self.__doc__ = function.__doc__
         try:
@@ -112,6 +113,8 @@ class Tool(Generic[P, R]):
         It is called as `function(ctx, **arguments)`, and returns the call's result or `NOT_DONE`.
         If it returns None or raises, it is asked again later.
         """
+        if self.in_use:
+            raise InvalidInput(f"register the reconciler of {self.name!r} before an agent has it")
         self.reconcile = Callback(function)
         self.definition = replace(self.definition, reconciled=True)
         return function

@@ -29,6 +29,7 @@ __all__ = [
     "Case",
     "Chunk",
     "Compaction",
+    "Completion",
     "DamagedLog",
     "Delivery",
     "File",
@@ -73,5 +74,5 @@ __all__ = [
     "Usage",
     "open_log",
     "sender",
-    "tool", "Completion",
+    "tool",
 ]

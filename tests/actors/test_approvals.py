@@ -4,7 +4,15 @@ import pytest
 
 from refold import AlreadyDecided, InvalidInput, NotFound, Runtime, ToolContext, tool
 from refold.testing import Call, Reply
-from tests.support import PATIENCE, assert_sendable, calling, processes, result_texts, scripted, tags
+from tests.support import (
+    PATIENCE,
+    assert_sendable,
+    calling,
+    processes,
+    result_texts,
+    scripted,
+    tags,
+)
 
 
 def bank(ledger, *replies, **options):
@@ -137,18 +145,33 @@ def test_a_forbidden_risk_is_refused_on_every_route(rt, ledger):
     hidden = tool(wipe, risk="destructive", active=False, approval=True)
     child = scripted(calling("wipe"), "No.", name="child", tools=[tool(wipe, risk="destructive")])
     heir = scripted(*[calling("wipe")] * 5, "No.", name="heir", tools=child.tools)
-    replies = calling("unlock"), calling("wipe"), calling("child", prompt="Go"), calling("transfer_to_heir")
-    agent = scripted(*replies, tools=[unlock, hidden, child.as_tool()], handoffs=[heir], forbid=["destructive"])
+    replies = (
+        calling("unlock"),
+        calling("wipe"),
+        calling("child", prompt="Go"),
+        calling("transfer_to_heir"),
+    )
+    agent = scripted(
+        *replies, tools=[unlock, hidden, child.as_tool()], handoffs=[heir], forbid=["destructive"]
+    )
     for _ in range(2):  # the second run goes straight to the heir
         assert rt.run(agent, "Go", thread="ann").output == "No."
     said = [text for run in rt.log.runs() for text in result_texts(rt.log, run.run_id)]
-    assert (said.count("Tool not run: policy forbids destructive actions"), ledger["wiped"]) == (8, [])
+    assert (said.count("Tool not run: policy forbids destructive actions"), ledger["wiped"]) == (
+        8,
+        [],
+    )
 
 
 def test_an_undeclared_tool_counts_as_irreversible_unless_it_only_reads(rt):
     tools = [tool(lambda: "ran", name=effect, effect=effect) for effect in ("read", "once")]
-    agent = scripted(Reply(calls=[Call("read"), Call("once")]), "Done.", tools=tools, forbid=["irreversible"])
-    assert [text[:8] for text in result_texts(rt.log, rt.run(agent, "Go").run_id)] == ["ran", "Tool not"]
+    agent = scripted(
+        Reply(calls=[Call("read"), Call("once")]), "Done.", tools=tools, forbid=["irreversible"]
+    )
+    assert [text[:8] for text in result_texts(rt.log, rt.run(agent, "Go").run_id)] == [
+        "ran",
+        "Tool not",
+    ]
 
 
 def play_questions(location, ledger):

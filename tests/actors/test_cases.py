@@ -16,7 +16,7 @@ class Order(Case[int, int]):
         return value + update
 
 
-def refunder(ledger, cents=60, then=lambda: None, name="agent", **options):
+def refunder(ledger, cents=60, then=lambda: None, name="agent", check=None, **options):
     @tool(case=(Order, "order"), **options)
     async def refund(ctx: ToolContext, order: str, cents: int):
         ctx.case.update(cents)
@@ -25,6 +25,8 @@ def refunder(ledger, cents=60, then=lambda: None, name="agent", **options):
         then()
         return "refunded"
 
+    if check:
+        refund.reconciler(check)
     return scripted(calling("refund", order="A7", cents=cents), "Done.", name=name, tools=[refund])
 
 
@@ -80,15 +82,13 @@ def test_an_unknown_outcome_keeps_its_case_until_it_is_settled(rt, ledger):
 
 
 def test_a_reconciler_is_asked_again_with_backoff_and_can_change_the_case(rt, ledger):
-    agent = refunder(ledger, then=hang_up)
     findings = iter([NOT_DONE, None, "found"])
 
-    @agent.tools[0].reconciler
     def check(ctx, order, cents):
         ctx.case.update(cents)
         return next(findings)
 
-    result = rt.run(agent, "Go")
+    result = rt.run(refunder(ledger, then=hang_up, check=check), "Go")
     next(entry for entry in rt.log.follow() if entry.event.tag == "run_finished")
     assert (result_texts(rt.log, result.run_id), len(ledger["paid"])) == (["found"], 2)
     assert rt.log.case(Order, "A7").value == 60

@@ -6,7 +6,9 @@ from tests.support import Gate, assert_sendable, calling, result_texts, results,
 
 
 def parent_of(child, *replies, **options):
-    return scripted(*(replies or [calling("child", prompt="dig")]), "Done.", tools=[child.as_tool()], **options)
+    return scripted(
+        *(replies or [calling("child", prompt="dig")]), "Done.", tools=[child.as_tool()], **options
+    )
 
 
 def play_twice(location, ledger):
@@ -28,7 +30,9 @@ def test_the_same_sub_agent_call_made_twice_runs_twice_wherever_it_is_killed(eve
 def test_a_sub_agents_approval_surfaces_on_its_parent(rt):
     pay = tool(lambda: "paid", name="pay", approval=True)
     grandchild = scripted(calling("pay"), calling("pay"), "Paid.", name="child", tools=[pay])
-    result = rt.run(parent_of(parent_of(grandchild, name="middle"), calling("middle", prompt="pay")), "Go")
+    result = rt.run(
+        parent_of(parent_of(grandchild, name="middle"), calling("middle", prompt="pay")), "Go"
+    )
     for _ in range(2):
         assert [(item.tool, result.status) for item in result.pending] == [("pay", "waiting")]
         rt.approve(result.pending[0].id, by="bo")
@@ -41,7 +45,11 @@ def test_a_sub_agent_spends_its_parents_budget_and_its_failure_is_an_error_resul
     child, requests = watched(*[costly] * 9, name="child")
     asking = Reply(calls=[Call("child", {"prompt": "dig"})], usage=Usage(30, 0))
     result = rt.run(parent_of(child, asking, stop=Stop(tokens=100)), "Go")
-    assert (result.reason.code, result.usage.total_tokens, len(requests)) == ("token_budget", 110, 2)
+    assert (result.reason.code, result.usage.total_tokens, len(requests)) == (
+        "token_budget",
+        110,
+        2,
+    )
     (answer,) = results(rt.log, result.run_id)
     assert answer.is_error
     assert answer.text == "sub-agent aborted (token_budget: 80 of 70 tokens used): Digging."
@@ -65,9 +73,16 @@ def test_agents_that_delegate_in_a_circle_stop_at_a_depth(rt):
     child = scripted(calling("transfer_to_agent"), name="child", handoffs=["agent"])
 
     def model(request):
-        return "Done." if request.messages[-1].text[:4] in ("Done", "Inva") else calling("child", prompt="x")
+        return (
+            "Done."
+            if request.messages[-1].text[:4] in ("Done", "Inva")
+            else calling("child", prompt="x")
+        )
 
-    assert rt.run(Agent("agent", FunctionModel(model), tools=[child.as_tool()]), "Go").output == "Done."
+    assert (
+        rt.run(Agent("agent", FunctionModel(model), tools=[child.as_tool()]), "Go").output
+        == "Done."
+    )
     assert len(rt.log.runs()) == 9
 
 
@@ -81,7 +96,13 @@ def test_a_thread_can_be_handed_back_and_other_agents_on_it_are_left_alone(rt):
 
     billing = Agent("billing", route("billing", "triage"), handoffs=["triage"])
     triage = Agent("triage", route("triage", "billing"), handoffs=[billing])
-    turns = [(triage, "billing"), (scripted("notes", name="notes"), "hi"), (triage, "hi"), (triage, "triage"), (triage, "hi")]
+    turns = [
+        (triage, "billing"),
+        (scripted("notes", name="notes"), "hi"),
+        (triage, "hi"),
+        (triage, "triage"),
+        (triage, "hi"),
+    ]
     outputs = [rt.run(agent, text, thread="ann").output for agent, text in turns]
     assert outputs == ["billing", "notes", "billing", "triage", "triage"]
 

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import pydantic
 import pytest
 
-from refold import Agent, Compaction, Message, Middleware, ModelError, Runtime, Text, Usage, keys, tool
+from refold import (
+    Agent,
+    Compaction,
+    Message,
+    Middleware,
+    ModelError,
+    Runtime,
+    Text,
+    Usage,
+    keys,
+    tool,
+)
 from refold.events.messages import Reasoning, ToolCall
 from refold.events.requests import Completion
 from refold.testing import FunctionModel, Reply
@@ -24,8 +35,13 @@ class Thinking:
     async def stream(self, request):
         self.requests.append(list(request.messages))
         thought = Reasoning(f"thought {len(self.requests)}", "us", "signature", bound=True)
-        calls = [ToolCall(name, name, "{}") for name in ("look", "rules")[: 1 + (len(self.requests) == 2)]]
-        yield Completion((thought, *calls) if request.iteration < self.rounds else (thought, Text("Done.")))
+        calls = [
+            ToolCall(name, name, "{}")
+            for name in ("look", "rules")[: 1 + (len(self.requests) == 2)]
+        ]
+        yield Completion(
+            (thought, *calls) if request.iteration < self.rounds else (thought, Text("Done."))
+        )
 
 
 TOOLS = [
@@ -77,14 +93,18 @@ def test_p4_a_turn_in_a_fresh_process_is_the_same_and_reads_only_what_compaction
 ):
     def talk(location, turns):
         replies = calling("add", key="cart", by="tea"), "Noted. " * 10
-        agent, requests = watched(*replies, tools=[add], keys=[Cart], compaction=Compaction(tokens=900))
+        agent, requests = watched(
+            *replies, tools=[add], keys=[Cart], compaction=Compaction(tokens=900)
+        )
         with Runtime(location) as rt:
             runs = [rt.run(agent, f"turn {turn}", run_id=str(turn), thread="ann") for turn in turns]
             reads = len(streams)
             return list(requests[-1].messages), rt.log.state(runs[-1].run_id, Cart), reads
 
     streams = set()
-    intercept(monkeypatch.setattr, read=lambda real, stream, *a: streams.add(stream) or real(stream, *a))
+    intercept(
+        monkeypatch.setattr, read=lambda real, stream, *a: streams.add(stream) or real(stream, *a)
+    )
     warm, cart, _ = talk(new_location(), range(120))
     talk(location := new_location(), range(119))
     streams.clear()
@@ -104,9 +124,15 @@ def test_a_summary_is_counted_and_one_that_fails_loses_nothing(rt):
             return summary
         return " ".join(texts(request.messages)) + " " * 200
 
-    agent = Agent("agent", FunctionModel(model), compaction=Compaction(tokens=50, keep=1, strategy="summarize"))
+    agent = Agent(
+        "agent",
+        FunctionModel(model),
+        compaction=Compaction(tokens=50, keep=1, strategy="summarize"),
+    )
     _, second, third = (rt.run(agent, turn, thread="ann") for turn in ("one", "two", "three"))
-    assert "compaction_failed" in tags(rt.log, second.run_id) and second.output.startswith("one one")
+    assert "compaction_failed" in tags(rt.log, second.run_id) and second.output.startswith(
+        "one one"
+    )
     assert third.output.strip() == "[Summary of prior conversation]\nThey talked. three"
     assert third.usage == Usage(50, 5)
 

@@ -53,7 +53,11 @@ def test_p1_a_message_is_sent_once_its_result_and_its_intent_are_on_disk(locatio
     assert seen == [({"to": "ann"}, "dispatching", ["on second thoughts", "null"])]
     with open_log(location) as log:
         (row,) = log.outbox(status="completed", destination="email")
-        assert (row.attempt_count, log.outbox(status="pending"), log.outbox(after=row)) == (1, [], [])
+        assert (row.attempt_count, log.outbox(status="pending"), log.outbox(after=row)) == (
+            1,
+            [],
+            [],
+        )
 
 
 def test_enqueueing_for_an_unknown_destination_is_an_error_result(rt):
@@ -83,7 +87,11 @@ def test_p2_a_message_is_sent_again_only_if_that_is_certain_to_be_safe(
     with Runtime(location, senders=[email]) as rt:
         rt.run(NOTIFIER, "Go")
         row = until(rt.log, "completed", "failed", "outcome_unknown")
-    assert (row.status, row.attempt_count, keys) == (status, attempts, [str(row.outbox_id)] * attempts)
+    assert (row.status, row.attempt_count, keys) == (
+        status,
+        attempts,
+        [str(row.outbox_id)] * attempts,
+    )
 
 
 def test_attempts_back_off_and_run_out(location):

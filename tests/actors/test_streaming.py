@@ -51,7 +51,9 @@ def test_reconnecting_from_any_position_gives_exactly_the_rest(rt):
     events = [chunk.event for chunk in chunks if not isinstance(chunk.event, TextDelta)]
     assert events == [entry.event for entry in rt.log.events(handle.run_id)]
     with pytest.raises(InvalidInput, match="not the position"):
-        list(handle.stream(after="12"))
+        handle.astream(after="12")
+    with pytest.raises(InvalidInput, match="not the position"):
+        list(handle.stream(after="99.0.0.0.0"))
 
 
 def test_a_consumer_that_stalls_does_not_stall_the_run_or_miss_text(rt):
@@ -65,7 +67,9 @@ def test_a_consumer_that_stalls_does_not_stall_the_run_or_miss_text(rt):
 
 def test_a_run_can_be_streamed_from_another_runtime_and_until_it_waits(location):
     model = Dictating()
-    gated = scripted(calling("pay"), name="gated", tools=[tool(lambda: 1, name="pay", approval=True)])
+    gated = scripted(
+        calling("pay"), name="gated", tools=[tool(lambda: 1, name="pay", approval=True)]
+    )
 
     async def main():
         async with Runtime(location) as owner, Runtime(location) as other:

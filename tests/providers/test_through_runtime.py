@@ -210,7 +210,6 @@ class Verdict(msgspec.Struct):
     paid: bool
 
 
-@pytest.mark.xfail(strict=True, reason="the runtime does not count a new output type as a change")
 def test_p7_bound_thinking_is_dropped_when_the_output_type_changes(desk):
     desk.script(LOOK, DONE, Turn('{"paid": true}'))
     desk.answers(desk.agent("anthropic"))
