@@ -60,6 +60,10 @@ def check_stream(records: Sequence[Record]) -> None:
         raise DamagedLog(f"{describe(record)} is damaged: {problem}", record.position)
 
 
+def broken_chain(stream: bytes, seq: int) -> DamagedLog:
+    return DamagedLog(f"stream {stream_name(stream)} is damaged: its chain breaks at number {seq}")
+
+
 def describe(record: Record) -> str:
     return f"record {record.position} (number {record.seq} of stream {stream_name(record.stream)})"
 

@@ -4,6 +4,7 @@ All methods block and may be called from any thread.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from typing import Protocol
 
@@ -36,14 +37,6 @@ class DamagedLog(StoreError):
         super().__init__(message)
         self.position = position
         """Of the bad record, where the damage lies in one."""
-
-
-def check_version(version: int, location: str) -> None:
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"the log at {location} has format {version}, and this refold reads up to"
-            f" format {FORMAT_VERSION}: upgrade refold"
-        )
 
 
 class Refusal(RefoldError):
@@ -139,24 +132,11 @@ class Head(Struct, frozen=True, gc=False, array_like=True):
     erased: bool = False
 
 
-class Store(Protocol):
-    """One open handle on a log. Each handle that holds a stream or serves a queue is an owner."""
-
-    def commit(self, batches: Sequence[Sequence[Append]]) -> list[int | Refusal]:
-        """Apply each batch whole or not at all, in order, and sync them to disk together.
-
-        For each batch, the result is the size of the log just after it, or why it was refused.
-        If this raises `StoreError`, no batch is acknowledged.
-        """
+class Snapshot(Protocol):
+    """What it takes to read a whole log."""
 
     def size(self) -> int:
         """The position of the last record."""
-
-    def head(self, stream: bytes) -> int:
-        """The stream's last sequence number, or 0."""
-
-    def read(self, stream: bytes, after: int = 0) -> list[Record]:
-        """A stream's records after a sequence number, in time proportional to their number."""
 
     def scan(self, after: int, limit: int) -> list[Record]:
         """The next records after a position: at most `limit`, and fewer if they are large."""
@@ -167,16 +147,33 @@ class Store(Protocol):
     def heads(self, after: bytes, limit: int) -> list[Head]:
         """The heads of at most `limit` streams greater than `after`, by stream."""
 
+    def rows(
+        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
+    ) -> list[tuple[bytes, bytes]]:
+        """At most `limit` view rows with `start <= key < stop`, by key, from one snapshot."""
+
+
+class Store(Snapshot, Protocol):
+    """One open handle on a log. Each handle that holds a stream or serves a queue is an owner."""
+
+    def commit(self, batches: Sequence[Sequence[Append]]) -> list[int | Refusal]:
+        """Apply each batch whole or not at all, in order, and sync them to disk together.
+
+        For each batch, the result is the size of the log just after it, or why it was refused.
+        If this raises `StoreError`, no batch is acknowledged.
+        """
+
+    def head(self, stream: bytes) -> int:
+        """The stream's last sequence number, or 0."""
+
+    def read(self, stream: bytes, after: int = 0) -> list[Record]:
+        """A stream's records after a sequence number, in time proportional to their number."""
+
     def wait(self, after: int, timeout: float) -> int:
         """The size of the log, as soon as it exceeds `after` or `timeout` seconds have passed."""
 
     def row(self, key: bytes) -> bytes | None:
         """One view row."""
-
-    def rows(
-        self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
-    ) -> list[tuple[bytes, bytes]]:
-        """At most `limit` view rows with `start <= key < stop`, by key, from one snapshot."""
 
     def serve(self, queue: str) -> None:
         """Tell all processes that this owner drives the streams of a queue, while it lives."""
@@ -196,5 +193,54 @@ class Store(Protocol):
     def poked(self) -> list[bytes]:
         """Streams that this owner holds, to which a guest gave a wake since it last appended."""
 
+    def busy(self) -> bool:
+        """Whether any live owner holds a stream or serves a queue."""
+
+    def erase(
+        self,
+        streams: Mapping[bytes, int],
+        time: int,
+        rows: Mapping[bytes, bytes | None] | None = None,
+        batch: Sequence[Append] = (),
+    ) -> int:
+        """Remove the bodies and salts of streams, each at its expected sequence number or `ANY`.
+
+        One commit does that, records it in `ERASURES`, changes `rows` and applies `batch`; the
+        result is the size of the log after it. The streams lose their wakes and take no more
+        appends. Raises a `Refusal`, changing nothing, if one has moved or another owner holds it.
+
+        What is removed is then cleared from the files, as far as the back end can. If that is
+        cut off, the next erasure finishes it, even one of the same streams or of none.
+        """
+
+    def restored_at(self) -> int | None:
+        """If this log began as a backup, its size then: the original may have done more since."""
+
+    def snapshot(self) -> AbstractContextManager[Snapshot]:
+        """The log as it is now, for one thread, which makes no other call on it meanwhile."""
+
     def close(self) -> None:
         """End this owner. What it still holds falls due."""
+
+
+class Target(Protocol):
+    """A log that a copy is filling. It cannot be opened as a store until it is finished."""
+
+    def size(self) -> int: ...
+
+    def links(self, positions: Collection[int]) -> dict[int, Link]: ...
+
+    def add_records(self, records: Sequence[Record]) -> None:
+        """Append the next records as they are."""
+
+    def clear(self) -> None:
+        """Drop the heads and rows of an earlier attempt."""
+
+    def add_heads(self, heads: Sequence[Head]) -> None:
+        """Also erases what was copied of a stream before it was erased."""
+
+    def add_rows(self, rows: Sequence[tuple[bytes, bytes]]) -> None: ...
+
+    def finish(self, restored_at: int | None) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,12 +1,16 @@
 """What a commit changes. Every back end loads heads, plans here, and writes the plan down."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from refold.events.errors import InvalidInput
+from refold.store.erasures import erasure_body
 from refold.store.hashes import JSON_CODEC, SALT_BYTES, body_digest, record_hash, stream_name
 from refold.store.interface import (
     ANY,
+    ERASURES,
     MAX_BODY_BYTES,
     MAX_NAME_BYTES,
     Append,
@@ -33,8 +37,11 @@ class Plan:
         self.records: list[Record] = []
         self.heads: dict[bytes, Head] = {}
         self.rows: dict[bytes, bytes | None] = {}
+        self.lost: Collection[bytes] = ()
+        """Streams that were taken from this owner without its knowing."""
         self._owner = owner
         self._alive = alive
+        self._erasing = False
 
     def add(self, batches: Sequence[Sequence[Append]]) -> list[int | Refusal]:
         salts = os.urandom(SALT_BYTES * sum(map(len, batches)))
@@ -61,18 +68,46 @@ class Plan:
             results.append(self.size)
         return results
 
+    def erase(
+        self,
+        streams: Mapping[bytes, int],
+        time: int,
+        rows: Mapping[bytes, bytes | None] | None,
+        batch: Sequence[Append],
+    ) -> list[Head]:
+        """Plan `Store.erase` or raise its refusal. Returns the heads whose records must go."""
+        doomed = [stream for stream in streams if not self.head(stream).erased]
+        self._add_or_raise([Append(s, streams[s], time, b"", None, Claim.RELEASE) for s in doomed])
+        for stream in doomed:
+            self.heads[stream] = replace(self.heads[stream], erased=True)
+        self._add_or_raise(batch)
+        self._erasing = True
+        body = erasure_body(doomed) if doomed else b""
+        self._add_or_raise([Append(ERASURES, ANY, time, body, rows)])
+        return [self.heads[stream] for stream in doomed]
+
+    def _add_or_raise(self, batch: Sequence[Append]) -> None:
+        (result,) = self.add([batch])
+        if isinstance(result, Refusal):
+            raise result
+
     def head(self, stream: bytes) -> Head:
         return self.heads.get(stream) or self.before.get(stream) or Head(stream)
 
     def _apply(self, append: Append, head: Head, salt: bytes) -> Head:
         stream, claim, wake = append.stream, append.claim, append.wake
         seq, position, last_hash, owner = head.seq, head.position, head.hash, head.owner
+        if stream == ERASURES and not self._erasing:
+            raise Refusal(stream, "only the store itself writes to its stream of erasures")
         if head.erased:
             raise Erased(stream, f"stream {stream_name(stream)} was erased")
         if claim is not _GUEST and owner and owner != self._owner and self._alive(owner):
             raise Held(stream, f"stream {stream_name(stream)} is held by another live owner")
+        if claim is not _GUEST and stream in self.lost:
+            raise Held(stream, f"stream {stream_name(stream)} was lost while its owner was cut off")
         if append.expected != seq and append.expected != ANY:
-            raise conflict(head, append.expected)
+            name = stream_name(stream)
+            raise Conflict(stream, f"stream {name} is at number {seq}, not {append.expected}")
         if problem := _invalid(append, head):
             raise Refusal(stream, f"cannot append to stream {stream_name(stream)}: {problem}")
 
@@ -96,11 +131,6 @@ class Plan:
         if wake is None or (head.wake is not None and head.wake[1] <= wake[1]):
             wake = head.wake
         return Head(stream, seq, position, last_hash, owner, wake, poked)
-
-
-def conflict(head: Head, expected: int) -> Conflict:
-    name = stream_name(head.stream)
-    return Conflict(head.stream, f"stream {name} is at number {head.seq}, not {expected}")
 
 
 def holds(batches: Sequence[Sequence[Append]]) -> bool:

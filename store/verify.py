@@ -5,15 +5,14 @@ allow a stream to fork, or to lose its head. So each head must also name a recor
 of the chains must add up to the size of the log: then each record is on exactly one of them.
 """
 
-from collections.abc import Callable, Iterator
-
 from msgspec import Struct
 
+from refold.store.anchors import Anchor, Tree
 from refold.store.erasures import erased_by
 from refold.store.hashes import NO_HASH, describe, flaw, stream_name
 from refold.store.interface import ERASURES, DamagedLog, Head, Link, Record, Store
+from refold.store.paging import Progress, pages, pages_of_heads
 
-PAGE = 2000
 REMEMBERED_STREAMS = 100_000
 
 
@@ -28,29 +27,31 @@ class Verdict(Struct, frozen=True):
     problem: str | None = None
 
 
-def verify(store: Store, progress: Callable[[int, int], None] | None = None) -> Verdict:
-    """Check the log as far as it reaches now. `progress` is told the records done and in all."""
-    audit = _Audit(store)
+def verify(
+    store: Store, progress: Progress | None = None, *, anchor: Anchor | None = None
+) -> Verdict:
+    """Check the log as far as it reaches now, and that it extends an anchor if one is given.
+
+    Without an anchor, a log that was cut or rewritten with care passes.
+    """
+    audit, tree = _Audit(store), Tree()
     try:
         size = store.size()
         for page in pages(store, size):
             audit.check_records(page)
+            for record in page[: anchor.size - tree.size if anchor else 0]:
+                tree.add(record.hash)
             if progress:
                 progress(audit.records, size)
+        if anchor and size < anchor.size:
+            problem = f"the anchor covers {anchor.size:,} records, but the log has only {size:,}"
+            raise DamagedLog(problem, size + 1)
+        if anchor and tree.anchor() != anchor:
+            raise DamagedLog(f"the first {anchor.size:,} records are not those of the anchor")
         audit.check_heads()
     except DamagedLog as damage:
         return Verdict(False, audit.records, audit.erased, damage.position, str(damage))
     return Verdict(True, audit.records, audit.erased)
-
-
-def pages(store: Store, size: int, after: int = 0) -> Iterator[list[Record]]:
-    """The records after one position and up to another, some at a time."""
-    while after < size:
-        page = store.scan(after, min(PAGE, size - after))
-        if not page:
-            raise DamagedLog(f"record {after + 1} is missing or out of place", after + 1)
-        yield page
-        after += len(page)
 
 
 class _Audit:
@@ -96,9 +97,8 @@ class _Audit:
         return stream in self._erased_streams
 
     def check_heads(self) -> None:
-        size, chained, after = self.records, 0, b""
-        while heads := self._store.heads(after, PAGE):
-            after = heads[-1].stream
+        size, chained = self.records, 0
+        for heads in pages_of_heads(self._store):
             links = self._store.links({h.position for h in heads if 0 < h.position <= size})
             for head in heads:
                 if head.position > size:

@@ -8,10 +8,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from refold.store.interface import MAX_BODY_BYTES, DamagedLog, Record
+from refold.store.paging import missing
 
 HEADER = struct.Struct(">Q16sQqB32s32s16sQBII")
-FULL_BYTES = 32 * 1024
-"""From this size on, a block wastes little of its last page and is left as it is."""
+FULL_BYTES = 30 * 1024
+"""From this size on, a block wastes little of its last page and is left as it is.
+
+It is just short of whole pages, so that the record which crosses it seldom starts another.
+"""
 COMPRESS_FROM_BYTES = 4096
 
 _PLAIN, _ZLIB, _ERASED = range(3)
@@ -76,10 +80,6 @@ def record_at(block: Block, first: int, position: int) -> Record:
     elif packing != _PLAIN or not length:
         raise _unreadable(position)
     return Record(position, stream, seq, time, codec, digest, hash_, salt, body, previous)
-
-
-def missing(position: int) -> DamagedLog:
-    return DamagedLog(f"record {position} is missing or out of place", position)
 
 
 def _unreadable(position: int) -> DamagedLog:

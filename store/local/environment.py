@@ -1,237 +1,174 @@
-"""A log's directory and its LMDB environment, which all handles of one process share."""
+"""A log's LMDB environment: mapping it, and running transactions in it."""
 
-import fcntl
-import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import lmdb
 
-from refold.store.interface import FORMAT_VERSION, DamagedLog, StoreError, check_version
+from refold.store.interface import StoreError
+from refold.store.local import directory, pages
+from refold.store.local.directory import DATA, MARKER, OWNERS, explain, explained, locked
+from refold.store.local.gate import Gate
 from refold.store.local.owners import Owners
 from refold.store.local.tables import STATE, State, Tables
 
-DATA, MARKER = "data.mdb", "format"
 MIN_MAP_BYTES = 16 * 2**30
 """Only addresses are reserved. A log that outgrows its map is mapped anew."""
+MAX_READERS = 1024
+READER_CHECK_SECONDS = 1.0
 
 _T = TypeVar("_T")
-_DAMAGE = (
-    lmdb.CorruptedError,
-    lmdb.PageNotFoundError,
-    lmdb.InvalidError,
-    lmdb.VersionMismatchError,
-)
-_OWN_FILES = {DATA, "lock.mdb", MARKER + ".new", "lost+found"}
-
-_registry_lock = threading.Lock()
-_registry: dict[tuple[int, int], "Environment"] = {}
-_inherited: list["Environment"] = []
 
 
 class Environment:
-    def __init__(self, path: Path, identity: tuple[int, int]) -> None:
+    def __init__(self, path: Path, *, copying: bool) -> None:
+        """Open the log, creating it if there is none."""
         self.path = path
-        self.owners = Owners(path)
+        self.owners = Owners(path / OWNERS)
         self.grew = threading.Condition()
+        self.gate = Gate()
+        """Every transaction passes through it, since unmapping under one would crash it."""
+        self.handles = 0
         self.inherited = False
-        self._identity = identity
-        self._handles = 0
+        self._closed = False
         self._map_bytes = MIN_MAP_BYTES
         self._lmdb: lmdb.Environment | None = None
-        # Unmapping under a transaction would crash it, so transactions are counted.
-        self._lock = threading.Lock()
-        self._quiet = threading.Condition(self._lock)
-        self._transactions = 0
-        self._draining = False
+        self._epoch: int | None = None
+        self._next_reader_check = 0.0
+        try:
+            with locked(path):
+                if (path / MARKER).exists():
+                    directory.check_marker(path)
+                else:
+                    self._create(State(copying=copying))
+            self.transact(lambda _: pages.check(path / DATA))
+        except BaseException:
+            self.close()
+            raise
 
-    @classmethod
-    def acquire(cls, path: Path, *, create: bool) -> "Environment":
-        with _registry_lock, explained(path):
-            while _inherited:
-                _inherited.pop()._unmap()
-            if create:
-                path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            elif not (path / MARKER).exists():
-                raise StoreError(f"there is no log at {path}")
-            status = path.stat()
-            identity = status.st_dev, status.st_ino
-            if (environment := _registry.get(identity)) is None:
-                environment = cls(path.resolve(), identity)
-                try:
-                    environment._open()
-                except BaseException:
-                    environment._unmap()
-                    raise
-                _registry[identity] = environment
-            environment._handles += 1
-            return environment
+    def close(self) -> None:
+        with self.gate.alone():
+            self._closed = True
+            self._unmap()
 
-    def release(self) -> None:
-        with _registry_lock:
-            self._handles -= 1
-            if not self._handles:
-                del _registry[self._identity]
-                with self._alone():
-                    self._unmap()
+    def discard(self) -> None:
+        if self._lmdb is not None:
+            self._lmdb.close()
+        self._lmdb = self._epoch = None
 
     def transact(self, work: Callable[[Tables], _T], *, write: bool = False) -> _T:
         """Do some work in one transaction. It may be started again, and must not nest."""
+        ticket = object()
         while True:
-            env = self._enter()
             try:
-                try:
-                    with env.begin(write=write, buffers=True) as txn:
-                        return work(Tables(txn))
-                except lmdb.ReadersFullError:
-                    if not env.reader_check():
-                        raise
-                    continue
-                except (lmdb.MapFullError, lmdb.MapResizedError):
-                    pass
+                env, tables = self._begin(ticket, write)
+                if not write:
+                    with tables.txn:
+                        return work(tables)
+                with self._committing(tables):
+                    if self._buffers_are_clean(tables):
+                        return work(tables)
+                growth = 1
+            except lmdb.MapFullError:
+                growth = 2
             except (lmdb.Error, OSError) as error:
-                raise _explain(self.path, error) from error
+                raise explain(self.path, error) from error
             finally:
-                self._leave()
-            with self._alone(), explained(self.path):
-                if self._lmdb is env:
-                    self._map_bytes *= 2
-                    self._unmap()
-
-    def _enter(self) -> lmdb.Environment:
-        with self._lock:
-            while self._draining:
-                self._quiet.wait()
-            if self._lmdb is None:
-                if not self._handles:
-                    raise StoreError(f"the log at {self.path} is closed")
-                with explained(self.path), _locked(self.path):
-                    self._lmdb = self._map()
-            self._transactions += 1
-            return self._lmdb
-
-    def _leave(self) -> None:
-        with self._lock:
-            self._transactions -= 1
-            if self._draining:
-                self._quiet.notify_all()
+                self.gate.leave(ticket)
+            self._remap(env, growth)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        with self._lock:
-            self._quiet.wait_for(lambda: not self._draining)
-            self._draining = True
+    def pinned(self) -> Iterator[Tables]:
+        ticket = object()
+        try:
+            with explained(self.path):
+                _, tables = self._begin(ticket, write=False)
+                with tables.txn:
+                    yield tables
+        finally:
+            self.gate.leave(ticket)
+
+    def readers_before(self, transaction: int) -> set[int]:
+        """The live processes that read an earlier snapshot. The caller holds a transaction."""
+        env = cast(lmdb.Environment, self._lmdb)
+        env.reader_check()
+        slots = (line.split() for line in env.readers().splitlines()[1:])
+        return {int(pid) for pid, _, read in slots if read != "-" and int(read) < transaction}
+
+    @contextmanager
+    def _committing(self, tables: Tables) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            # py-lmdb aborts only at a moment when no thread is reading, which might never come.
+            with self.gate.held_back():
+                tables.txn.abort()
+            raise
+        tables.txn.commit()
+
+    def _buffers_are_clean(self, tables: Tables) -> bool:
+        """LMDB reuses page buffers uncleared, and would write erased content back as padding."""
+        if self._epoch is None:
+            self._epoch = tables.state().epoch
+        return self._epoch == tables.state().epoch
+
+    def _begin(self, ticket: object, write: bool) -> tuple[lmdb.Environment, Tables]:
+        while True:
+            self.gate.enter(ticket)
+            env = self._lmdb or self._map_again()
+            if write and time.monotonic() > self._next_reader_check:
+                # A killed reader's slot would keep every later page from being reused.
+                self._next_reader_check = time.monotonic() + READER_CHECK_SECONDS
+                env.reader_check()
             try:
-                self._quiet.wait_for(lambda: not self._transactions)
-                yield
-            finally:
-                self._draining = False
-                self._quiet.notify_all()
+                return env, Tables(env.begin(write=write, buffers=True))
+            except lmdb.ReadersFullError:
+                if not env.reader_check():
+                    raise
+            except lmdb.MapResizedError:
+                self.gate.leave(ticket)
+                self._remap(env, growth=2)
 
-    def _open(self) -> None:
-        with _locked(self.path):
-            if (self.path / MARKER).exists():
-                _check_marker(self.path)
-                self._lmdb = self._map()
-            else:
-                self._lmdb = self._create()
-        with self._lmdb.begin(buffers=True) as txn:
-            Tables(txn).state()
+    def _remap(self, env: lmdb.Environment, growth: int) -> None:
+        """The next transaction maps the file anew."""
+        with self.gate.alone():
+            if self._lmdb is env:
+                self._map_bytes *= growth
+                self._unmap()
 
-    def _create(self) -> lmdb.Environment:
+    def _map_again(self) -> lmdb.Environment:
+        if self._closed:
+            raise StoreError(f"the log at {self.path} is closed")
+        with locked(self.path):  # which keeps out this process's other threads too
+            self._lmdb = self._lmdb or self._map()
+            return self._lmdb
+
+    def _create(self, initial: State) -> None:
         """The marker comes last, so that a log is either there in full or not yet."""
-        if others := {entry.name for entry in self.path.iterdir()} - _OWN_FILES - {"owners"}:
-            raise StoreError(f"{self.path} is not a log: it holds {min(others)!r}")
-        self.path.chmod(0o700)
-        (self.path / DATA).touch(0o600)
+        directory.prepare(self.path)
         self._lmdb = self._map()
         with self._lmdb.begin(write=True) as txn:
             if txn.get(STATE) is None:
                 if txn.stat()["entries"]:
                     raise StoreError(f"{self.path} is not a log: it holds another database")
-                Tables(txn).put_state(State())
-        write_marker(self.path)
-        return self._lmdb
+                Tables(txn).put_state(initial)
+        directory.write_marker(self.path)
 
     def _map(self) -> lmdb.Environment:
         self._map_bytes = max(self._map_bytes, 2 * (self.path / DATA).stat().st_size)
         env = lmdb.Environment(
-            str(self.path), self._map_bytes, mode=0o700, max_readers=1024, lib_version=0
+            str(self.path), self._map_bytes, mode=0o700, max_readers=MAX_READERS, lib_version=0
         )
         env.reader_check()
         return env
 
     def _unmap(self) -> None:
-        if self._lmdb is not None:
-            self._lmdb.close()
-            self._lmdb = None
-
-
-def write_marker(path: Path) -> None:
-    draft = path / (MARKER + ".new")
-    draft.touch(0o600)
-    draft.write_text(f"refold log {FORMAT_VERSION}\n")
-    sync(draft)
-    draft.rename(path / MARKER)
-    sync(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _check_marker(path: Path) -> None:
-    match (path / MARKER).read_bytes().split():
-        case [b"refold", b"log", version] if version.isdigit():
-            check_version(int(version), str(path))
-        case _:
-            raise DamagedLog(f"the log at {path} is damaged: its {MARKER!r} file is unreadable")
-    # LMDB would take either for a new database.
-    if not (path / DATA).exists() or not (path / DATA).stat().st_size:
-        raise DamagedLog(f"the log at {path} is damaged: {DATA} is missing or empty")
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """One process at a time creates or maps a log."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (lmdb.Error, OSError) as error:
-        raise _explain(path, error) from error
-
-
-def _explain(path: Path, error: Exception) -> StoreError:
-    if isinstance(error, _DAMAGE):
-        return DamagedLog(f"the log at {path} is damaged: {error}")
-    return StoreError(f"cannot use the log at {path}: {error}")
-
-
-def _after_fork() -> None:
-    global _registry_lock
-    _registry_lock = threading.Lock()
-    for environment in _registry.values():
-        environment.inherited = True
-        _inherited.append(environment)
-    _registry.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+        # The last process to close destroys LMDB's mutexes, even under one that is just opening.
+        with ExitStack() as stack:
+            with suppress(OSError):  # the directory may be gone
+                stack.enter_context(locked(self.path))
+            self.discard()

@@ -11,8 +11,8 @@ from pathlib import Path
 
 
 class Owners:
-    def __init__(self, log: Path) -> None:
-        self._folder = log / "owners"
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._descriptors: dict[int, int] = {}
 
     def begin(self) -> int:

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from refold.store.hashes import stream_name
+from refold.store.hashes import broken_chain
 from refold.store.interface import DamagedLog, Head, Record
 from refold.store.local import blocks
+from refold.store.paging import missing
 from refold.store.plan import Plan, queue_bytes
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ class State(Struct, array_like=True):
     loose_records: int = 0
     """How many of the last records are in small blocks that have yet to be joined."""
     loose_bytes: int = 0
+    epoch: int = 0
+    """Grows with each half of an erasure."""
+    unscrubbed: bool = False
+    copying: bool = False
+    restored_at: int | None = None
 
 
 _STATE = msgspec.msgpack.Decoder(State)
@@ -44,12 +51,21 @@ class Tables:
 
     def __init__(self, txn: "lmdb.Transaction[Any]") -> None:
         self.txn = txn
+        self._state: State | None = None
 
     def state(self) -> State:
-        value = self.txn.get(STATE)
-        if value is None:
-            raise DamagedLog("the log has lost its state")
-        return _decode(_STATE, value)
+        if self._state is None:
+            value = self.txn.get(STATE)
+            if value is None:
+                raise DamagedLog("the log has lost its state")
+            self._state = _decode(_STATE, value)
+        return self._state
+
+    def mark_unscrubbed(self) -> None:
+        state = self.state()
+        state.unscrubbed = True
+        state.epoch += 1
+        self.put_state(state)
 
     def put_state(self, state: State) -> None:
         self.txn.put(STATE, _encode(state))
@@ -81,7 +97,7 @@ class Tables:
             first = blocks.first_position(block)
             if len(key) == 9 and key[:1] == BLOCK and 0 < first <= position:
                 return block, first, _number.unpack_from(key, 1)[0]
-        raise blocks.missing(position)
+        raise missing(position)
 
     def records(self, start: int, end: int) -> Iterator[Record]:
         """From one position up to and including another."""
@@ -101,23 +117,24 @@ class Tables:
         for seq in range(head.seq, max(after, 0), -1):
             if position < first:
                 if position < 1 or not cursor.set_range(_block_key(BLOCK, position)):
-                    raise _broken(stream, seq)
+                    raise broken_chain(stream, seq)
                 block = cursor.value()
                 first = blocks.first_position(block)
             record = record_at(block, first, position)
             if record.seq != seq or record.stream != stream or record.previous >= position:
-                raise _broken(stream, seq)
+                raise broken_chain(stream, seq)
             records.append(record)
             position = record.previous
         if records and records[0].hash != head.hash:
-            raise _broken(stream, head.seq)
+            raise broken_chain(stream, head.seq)
         if after <= 0 and position:
-            raise _broken(stream, 1)
+            raise broken_chain(stream, 1)
         records.reverse()
         return records
 
-    def add_records(self, state: State, records: Sequence[Record]) -> None:
+    def add_records(self, records: Sequence[Record]) -> None:
         """Small blocks stay loose until together they fill one, and are then joined."""
+        state = self.state()
         for part in blocks.split(records):
             block = blocks.pack(part)
             if state.loose_bytes + len(block) < blocks.FULL_BYTES:
@@ -131,6 +148,22 @@ class Tables:
                 state.loose_records = state.loose_bytes = 0
             state.size = part[-1].position
             self.txn.put(_block_key(BLOCK, state.size), block)
+        self.put_state(state)
+
+    def blank(self, heads: Collection[Head]) -> bool:
+        """Rewrite streams' blocks without their bodies and salts. Says whether they had any."""
+        streams = {head.stream for head in heads}
+        positions = [r.position for head in heads for r in self.chain(head, 0) if r.body]
+        last = 0
+        for position in sorted(positions):
+            if position > last:
+                _, first, last = self.block(position)
+                records = [
+                    replace(record, salt=b"", body=b"") if record.stream in streams else record
+                    for record in self.records(first, last)
+                ]
+                self.txn.put(_block_key(BLOCK, last), blocks.pack(records))
+        return bool(positions)
 
     # Streams
 
@@ -142,7 +175,7 @@ class Tables:
                 for key, value in cursor.getmulti(keys):
                     head = _decode(_HEAD, value)
                     if head.stream != key[1:]:
-                        raise _broken(bytes(key[1:]), head.seq)
+                        raise broken_chain(bytes(key[1:]), head.seq)
                     heads[head.stream] = head
         return heads
 
@@ -150,25 +183,28 @@ class Tables:
         for key, value in self.under(table, after + b"\0"):
             head = _decode(_HEAD, value)
             if head.stream != key[1:]:
-                raise _broken(key[1:], head.seq)
+                raise broken_chain(key[1:], head.seq)
             yield head
 
-    def write(self, state: State, plan: Plan) -> None:
-        changes: dict[bytes, bytes | None] = {ROW + key: row for key, row in plan.rows.items()}
-        before = plan.before
-        for stream, head in plan.heads.items():
+    def write(self, plan: Plan) -> None:
+        if plan.records:
+            self.add_records(plan.records)
+        if plan.rows:
+            self.change({ROW + key: value for key, value in plan.rows.items()})
+        self.put_heads(plan.before, plan.heads)
+
+    def put_heads(self, before: Mapping[bytes, Head], heads: Mapping[bytes, Head]) -> None:
+        changes: dict[bytes, bytes | None] = {}
+        for stream, head in heads.items():
             old = before.get(stream)
             if old and head.owner and head.owner == old.owner and head.poked == old.poked:
-                changes[HELD + stream] = _encode(head)
+                changes[HELD + stream] = _encode(head)  # the usual case: no index changes
             elif old != head:
                 changes.update(dict.fromkeys(_entries(old) if old else ()))
                 changes.update(_entries(head))
-        if plan.records:
-            self.add_records(state, plan.records)
-            changes[STATE] = _encode(state)
-        self._change(changes)
+        self.change(changes)
 
-    def _change(self, changes: Mapping[bytes, bytes | None]) -> None:
+    def change(self, changes: Mapping[bytes, bytes | None]) -> None:
         puts = []
         for key, value in changes.items():
             if value is None:
@@ -234,7 +270,3 @@ def _decode(decoder: "msgspec.msgpack.Decoder[_T]", value: blocks.Block) -> _T:
         return decoder.decode(value)
     except (ValueError, RecursionError) as error:
         raise DamagedLog(f"the log's bookkeeping is damaged: {error}") from None
-
-
-def _broken(stream: bytes, seq: int) -> DamagedLog:
-    return DamagedLog(f"stream {stream_name(stream)} is damaged: its chain breaks at number {seq}")
