@@ -8,14 +8,17 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from uuid import UUID
 
 from refold.agents.agent import Agent
 from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.values import describe
-from refold.projections.index import decode_summary, summary_key, walk
+from refold.projections.index import PAGE, decode_summary, summary_key, walk
+from refold.projections.loading import Given
 from refold.projections.log import Log
+from refold.projections.state import RunState, RunSummary
 
 
 def short(run_id: UUID) -> str:
@@ -49,6 +52,20 @@ def _starting_with(log: Log, prefix: str) -> Iterator[RunId]:
             summary = decode_summary(row)
             if log._account in (None, summary.account):
                 yield summary.run_id
+
+
+def all_runs(log: Log, *, limit: int | None = None, **filters: Any) -> Iterator[RunSummary]:
+    """What `log.runs` finds, read a page at a time."""
+    left = sys.maxsize if limit is None else limit
+    while left and (page := log.runs(**filters, limit=min(left, PAGE))):
+        yield from page
+        left = left - PAGE if len(page) == PAGE else 0
+        filters["after"] = page[-1].run_id
+
+
+def own_state(log: Log, run_id: RunId) -> RunState:
+    """A run's state without what it inherits from its thread, which is much quicker to fold."""
+    return log._state(run_id, Given(log._loader))
 
 
 def load_module(name: str) -> ModuleType:

@@ -24,3 +24,6 @@ account_option = click.option(
     "--account", metavar="NAME", help="Act as this account, and see nothing of any other."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 2**62), metavar="N", help="Print at most so many."
+)

@@ -4,14 +4,19 @@
 rich takes longer to import than most commands take to run, so it is imported on first use.
 """
 
+import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import click
 import msgspec
 
+from refold.events.messages import Usage
 from refold.events.values import plain
 
 if TYPE_CHECKING:
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_STATUS_COLOURS = {"completed": "green", "waiting": "yellow", "aborted": "red", "failed": "red"}
 _encode = msgspec.json.Encoder(enc_hook=plain).encode
 
 
@@ -62,11 +68,39 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
-    from rich.progress import MofNCompleteColumn, Progress
+    from rich.progress import Progress
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
+    with Progress(console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def write_file(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write what came from the log to a file that, like the log, only its owner can read."""
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.writelines(pieces)
+
+
+def fields(value: msgspec.Struct) -> dict[str, Any]:
+    """Every field. A struct's own JSON leaves out those that have their default."""
+    return msgspec.structs.asdict(value)
+
+
+def local_time(when: datetime) -> str:
+    return when.astimezone().isoformat(" ", "seconds")[:19]
+
+
+def styled_status(status: str) -> str:
+    """For `click.echo`, which drops the colour where there is no terminal."""
+    colour = _STATUS_COLOURS.get(status.strip())
+    return click.style(status, colour) if colour else status
+
+
+def spending(steps: int, usage: Usage, cost: float) -> str:
+    tokens = f", {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    money = f", cost {cost:.4g}" if cost else ""
+    return counted(steps, "step") + (tokens if usage.total_tokens else "") + money
