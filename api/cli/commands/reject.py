@@ -1,0 +1,20 @@
+"""`refold reject`: refuse a call or a question."""
+
+import click
+
+from refold.cli.items import deciding, decision_options
+
+
+@click.command()
+@click.argument("item")
+@click.option("--reason", default="", help="Why. The model is told.")
+@decision_options
+def command(
+    item: str, reason: str, by: str, location: str, account: str | None, as_json: bool
+) -> None:
+    """Refuse a call or a question.
+
+    ITEM is an id from `refold pending`, or a run that has just one item.
+    """
+    with deciding(item, "rejected", by, location, account, as_json) as (runtime, item_id):
+        runtime.reject(item_id, by=by, reason=reason, account=account)

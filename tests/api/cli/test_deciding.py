@@ -1,0 +1,107 @@
+import getpass
+
+import pytest
+
+from refold import Runtime
+from tests.api.cli.driver import refold, refold_process
+from tests.api.cli.shop import support
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Runtime("agent.log", [support]) as runtime:
+        yield runtime
+
+
+def decisions(host, run_id):
+    return [each.event for each in host.log.events(run_id) if each.event.tag == "decided"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "command", "heard"),
+    [
+        ("refund", ["approve"], "paid 100"),
+        ("refund", ["approve", "--arguments", '{"cents": 7}'], "paid 7"),
+        ("refund", ["reject", "--reason", "too late"], "too late"),
+        ("clerk", ["approve"], "paid 100"),
+        ("ask", ["answer", "blue"], "blue"),
+        ("doubt", ["settle", "--result", "it went through"], "it went through"),
+        ("doubt", ["settle", "--error", "it bounced"], "it bounced"),
+        ("doubt", ["settle", "--retry"], "second try"),
+    ],
+)
+def test_a_decision_on_a_run_with_one_item_resumes_it_in_its_host(host, prompt, command, heard):
+    run_id = host.run(support, prompt).run_id
+    refold(command[0], str(run_id)[:8], *command[1:])
+    assert heard in host.get(run_id).wait(30).output
+
+
+def test_a_decision_from_another_process_names_the_os_user_and_can_be_repeated(host):
+    [item] = host.run(support, "refund").pending
+    refold_process("approve", item.id)
+    assert host.get(item.run_id).wait(30).status == "completed"
+    refold("approve", item.id, "--by", "bo")
+    assert [each.by for each in decisions(host, item.run_id)] == [getpass.getuser()]
+    assert "already decided" in refold("reject", item.id, status=2).err
+
+
+def test_a_run_with_several_items_needs_one_named(host):
+    run_id = host.run(support, "refund refund", run_id="ticket:1").run_id
+    assert "has 2 items, so name one" in refold("approve", "ticket:1", status=2).err
+    [done] = refold("reject", f"{str(run_id)[:5]}:2", "--by", "bo", "--json").objects
+    assert (done["id"], done["by"]) == (f"{run_id}:2", "bo")
+    assert [(each.item, each.choice) for each in decisions(host, run_id)] == [(2, "reject")]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["approve", "r", "--arguments", "[1]"], "a JSON object"),
+        (["approve", "r:9"], "no pending item"),
+        (["approve", "r:x"], "no pending item"),
+        (["approve", "r", "--by", ""], "who decides"),
+        (["answer", "r", "yes"], "takes approve or reject"),
+        (["settle", "r"], "exactly one of --result"),
+    ],
+)
+def test_a_bad_decision_is_refused_and_records_nothing(host, command, cause):
+    host.run(support, "refund", run_id="r")
+    before = host.log.size()
+    assert cause in refold(*command, status=2).err
+    assert host.log.size() == before
+
+
+def test_p9_an_account_neither_sees_nor_decides_what_is_anothers(host):
+    [item] = host.run(support, "refund", account="acme").pending
+    prefix = item.id[:8]
+    for command in (["approve", item.id], ["cancel", prefix], ["show", prefix], ["tail", prefix]):
+        assert "there is no run" in refold(*command, "--account", "other", status=2).err
+    for command in (["pending"], ["runs"], ["tail", "--timeout", 0]):
+        assert refold(*command, "--json", "--account", "other").objects == []
+        assert refold(*command, "--json", "--account", "acme").objects != []
+
+
+@pytest.mark.parametrize("command", ["approve", "reject", "cancel"])
+def test_a_decision_never_creates_a_log(tmp_path, command):
+    assert "there is no log" in refold(command, "r", "--log", tmp_path / "typo", status=2).err
+    assert not (tmp_path / "typo").exists()
+
+
+def test_with_no_host_a_decision_says_that_it_waits_and_a_cancel_ends_the_run(host):
+    host.run(support, "refund", run_id="a")
+    host.run(support, "refund", run_id="b")
+    host.close()
+    assert "when a runtime opens with the agent support" in refold("approve", "a").out
+    assert refold("cancel", "b", "--reason", "spam", "--by", "bo", "--json").objects
+    [run] = refold("runs", "--status", "aborted", "--json").objects
+    assert run["reason"] == "cancelled: spam (by bo)"
+    assert "had already ended: aborted" in refold("cancel", "b").out
+
+
+def test_pending_shows_all_that_a_decision_binds_to_and_pages(host):
+    items = [host.run(support, prompt).pending[0] for prompt in ("refund", "ask", "doubt")]
+    text = refold("pending").out
+    assert all(fact in text for fact in ("refund {}", "one of: red, blue", "the line went dead"))
+    page = refold("pending", "--json", "--after", items[0].id, "--limit", 1).objects
+    assert [(each["id"], each["kind"]) for each in page] == [(items[1].id, "question")]
