@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 LONGEST_NAME = 64
 
-_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie|sig", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(key|token|secret|pass(wd|word|phrase)?|auth(orization)?|credentials?|cookie|sig(nature)?)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
 

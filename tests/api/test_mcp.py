@@ -13,7 +13,7 @@ import pytest
 
 from refold import Agent, Image, InvalidInput, Runtime, Text
 from refold.mcp import MCPError, MCPTools
-from refold.providers.mcp_tools import names_of
+from refold.providers.mcp_tools import Secrets, names_of
 from refold.testing import Call, Reply, ScriptedModel
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
@@ -183,6 +183,13 @@ def test_credentials_never_reach_the_log_though_the_server_sends_them_back(rt, t
     assert base64.b64encode(f"ann:{SECRETS[2]}".encode()).decode() not in logged
 
 
+def test_settings_that_are_no_secrets_stay_in_results():
+    given = {"DESIGN_DIR": "/srv/design", "GIT_AUTHOR": "the shop", "DB": "pg://u:hunter2@db/x"}
+    secrets, text = Secrets(given.items()), "/srv/design by the shop, hunter2"
+    assert secrets.hide(text) == "/srv/design by the shop, ***"
+    assert secrets.hide_all(text) == "*** by ***, ***"
+
+
 def test_p2_a_child_that_dies_in_mid_call_leaves_doubt_and_is_started_again(rt, tmp_path):
     with MCPTools("shop", command=COMMAND, trusted=True) as tools:
         first = int(call(rt, tools, "pid").content)
@@ -282,6 +289,21 @@ def test_p9_a_host_that_never_closes_exits_silently_and_leaves_no_child(tmp_path
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
     assert not alive(int((tmp_path / "pid").read_text()))
+
+
+def test_giving_up_on_a_server_that_never_answers_leaves_no_child(tmp_path):
+    mute = "import os, sys; os.symlink(str(os.getpid()), 'pid'); sys.stdin.read()"
+
+    async def main():
+        server = MCPTools("shop", command=[sys.executable, "-c", mute], cwd=tmp_path)
+        opening = asyncio.create_task(server.aopen())
+        while not (tmp_path / "pid").is_symlink():
+            await asyncio.sleep(0.01)
+        opening.cancel()
+        await asyncio.wait([opening])
+
+    asyncio.run(main())
+    assert not alive(int((tmp_path / "pid").readlink().name))
 
 
 def test_a_server_that_cannot_start_says_why():
