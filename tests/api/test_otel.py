@@ -347,3 +347,13 @@ with Runtime("log", agents=[agent]) as rt:
         ]
     with open_log(tmp_path / "log", account="other") as log, pytest.raises(NotFound):
         exported(log, run_id)
+
+
+def test_a_fork_has_spans_only_for_its_own_steps(rt, spans):
+    source = rt.start(calling(lookup), "Go")
+    source.wait()
+    spans.started.clear()
+    spans.ended.clear()
+    run = source.fork(at=1).wait()
+    assert spans.tree() == ["invoke_agent support", "  chat m"]
+    assert_same_from_the_log(spans, rt.log, run.run_id)

@@ -147,3 +147,8 @@ def test_p9_only_an_accounts_own_manager_sees_and_decides_its_calls(workers, fol
     assert other.status(*decide, user="acme-customer") == 403
     assert other.status(*decide, user="nobody") == 401
     assert one.pending(run_id) == [item]
+
+
+def test_a_malformed_last_event_id_is_refused_before_the_stream_starts(workers):
+    workers[0].stream("PUT", "/runs/r4", QUESTION)
+    assert workers[1].status("GET", "/runs/r4", after="junk") == 400
