@@ -29,7 +29,7 @@ class Leaving(Struct, frozen=True):
     notice: ev.Input
 
 
-def _note(run_id: RunId, agent: str, event: ev.Input, time: int) -> Append:
+def note(run_id: RunId, agent: str, event: ev.Input, time: int) -> Append:
     """Leave an event for another run, wherever its stream stands, and wake it."""
     return Append(run_id.bytes, ANY, time, codec.encode([event]), wake=(agent, time))
 
@@ -50,7 +50,7 @@ def leave_queue(store: Store, leaving: Leaving, time: int) -> list[Append]:
         queue = replace(queue, seq=leaving.ended.ticket, next=None)
     appends = [_turn(queue, leaving.ended, time)]
     if leaving.ended.taken and queue.next is not None:
-        appends.append(_note(queue.next.run_id, queue.next.agent, leaving.notice, time))
+        appends.append(note(queue.next.run_id, queue.next.agent, leaving.notice, time))
     return appends
 
 
@@ -69,9 +69,7 @@ def leaving_case(state: RunState, turn: ev.CaseQueued, granted: bool) -> Leaving
 
 def cancel_children(state: RunState, time: int) -> list[Append]:
     cancel = ev.CancelRequested("its parent ended")
-    return [
-        _note(child, state.children[child].agent, cancel, time) for child in state.live_children
-    ]
+    return [note(child, state.children[child].agent, cancel, time) for child in state.live_children]
 
 
 def report_to_parent(state: RunState, parent: ev.Parent, status: ev.Outcome, time: int) -> Append:
@@ -79,7 +77,7 @@ def report_to_parent(state: RunState, parent: ev.Parent, status: ev.Outcome, tim
     if status != "completed":
         text = f"sub-agent {status} ({state.reason})" + (f": {text}" if text else "")
     finished = ev.ChildFinished(state.id, status, text, state.usage, state.cost)
-    return _note(parent.run_id, parent.agent, finished, time)
+    return note(parent.run_id, parent.agent, finished, time)
 
 
 def effects(state: RunState, event: ev.ToolFinished | ev.Decided, time: int) -> list[Append]:

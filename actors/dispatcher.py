@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from refold.actors.courier import Courier
 from refold.actors.logs import log_failure
 from refold.actors.recovery import retry_blocked, retry_stuck, set_aside
+from refold.actors.restoring import note_restore
 from refold.actors.run import Command, RunActor
 from refold.actors.services import Services
 from refold.actors.watchers import News, Watchers
@@ -53,6 +54,7 @@ class Dispatcher:
         return len(self._slots)
 
     async def open(self, agents: list[Agent]) -> None:
+        await self.services.io.run(note_restore, self.services)
         self._seen = await self.services.io.run(self.services.store.size)
         for agent in agents:
             await self.services.admit(agent)

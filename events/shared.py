@@ -25,6 +25,8 @@ class TurnEnded(Event, tag="turn_ended", frozen=True):
     run_id: RunId
     taken: bool = True
     """False if the run left the queue before its turn came."""
+    erased: bool = False
+    """The thread's runs were erased, so whichever comes next inherits nothing."""
 
 
 class CaseChanged(Event, tag="case_changed", frozen=True):

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from refold.events import codec
+from refold.events.errors import NotFound
 from refold.events.shared import CaseChanged
 from refold.projections.keys import Trail
 from refold.projections.loading import Loader
@@ -36,10 +37,14 @@ class Cases:
         if revision is not None and revision < seq:
             seq, trail = 0, None
         for record in self._loader.checked(stream, seq):
+            if not record.body:
+                raise NotFound(
+                    "this case was erased with its account, and its id is not used again"
+                )
             if revision is not None and record.seq > revision:
                 break
             seq = record.seq
-            for event in codec.decode(record.body) if record.body else ():
+            for event in codec.decode(record.body):
                 for update in event.updates if isinstance(event, CaseChanged) else ():
                     trail = Trail(trail, update)
         with self._lock:

@@ -67,12 +67,17 @@ def item_rows(item: PendingItem) -> Rows:
     return dict.fromkeys((b"p" + each + item_place(item) for each in facets), _encode(item))
 
 
+def summary_rows(summary: RunSummary) -> Rows:
+    place = stamp(micros(summary.started_at)) + summary.run_id.bytes
+    rows = {b"l" + each + place: b"" for each in _facets(summary)}
+    rows[summary_key(summary.run_id)] = _encode(summary)
+    return rows
+
+
 def run_rows(state: RunState) -> Rows:
     if state.summary is None:
         return {}
-    place = stamp(state.started_at) + state.id.bytes
-    rows = {b"l" + each + place: b"" for each in _facets(state.summary)}
-    rows[summary_key(state.id)] = _encode(state.summary)
+    rows = summary_rows(state.summary)
     for item in state.items.values():
         rows |= item_rows(item.shown)
     return rows

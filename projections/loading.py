@@ -29,6 +29,10 @@ def timeline_of(records: Sequence[Record]) -> Timeline:
     return [(record, codec.decode(record.body)) for record in records]
 
 
+def is_erased(store: Store, stream: bytes) -> bool:
+    return any(not record.body for record in store.read(stream, max(store.head(stream) - 1, 0)))
+
+
 def unfold(
     run_id: RunId, timeline: Timeline, sources: Sources, state: RunState | None = None
 ) -> Iterator[tuple[Record, Event, RunState]]:
@@ -84,6 +88,8 @@ class Loader:
             check_stream(records)
             return records
         records = self.store.read(stream, after - 1)
+        if records and not records[0].body:
+            return records  # so that whoever remembers the earlier ones learns of their erasure
         for earlier, record in pairwise(records):
             if problem := flaw(record, earlier.hash):
                 raise DamagedLog(f"{describe(record)} is damaged: {problem}", record.position)

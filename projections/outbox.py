@@ -16,7 +16,7 @@ from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.messages import text_of
 from refold.events.outbox import DeliveryQueued, SendEnded, SendStarted, delivery_id
-from refold.events.run import Decided, Event, ReconcileFailed
+from refold.events.run import Decided, Event, LogRestored, ReconcileFailed
 from refold.projections.fold.items import next_reconcile
 from refold.projections.index import Rows, facet, item_rows, stamp
 from refold.projections.loading import Timeline, timeline_of
@@ -115,6 +115,8 @@ def fold_delivery(row: Delivery, event: Event, time: int) -> Delivery:
         case SendStarted(attempt):
             status, due = "dispatching", None
             row = replace(row, attempt_count=attempt, reconciles=0)
+        case LogRestored() if row.status == "pending":  # as if an attempt had been cut off
+            return fold_delivery(row, SendStarted(row.attempt_count + 1), time)
         case SendEnded():
             status, due = _after_send(row, event, time)
             row = replace(row, detail=event.detail)

@@ -12,7 +12,7 @@ from refold.events.shared import TurnEnded, TurnQueued
 from refold.events.values import to_foreign
 from refold.store.interface import Store
 
-_decode_queued = msgspec.json.Decoder(TurnQueued, dec_hook=to_foreign).decode
+decode_queued = msgspec.json.Decoder(TurnQueued, dec_hook=to_foreign).decode
 
 
 def thread_stream(account: str | None, thread: str) -> bytes:
@@ -34,6 +34,8 @@ def turn_rows(stream: bytes, seq: int, event: TurnQueued | TurnEnded) -> dict[by
     rows: dict[bytes, bytes | None] = {b"q" + stream + event.ticket.to_bytes(8): None}
     if event.taken:
         rows[b"t" + stream] = event.run_id.bytes
+    if event.erased:
+        rows[b"t" + stream] = None
     return rows
 
 
@@ -51,9 +53,7 @@ def read_queue(store: Store, stream: bytes) -> Queue:
     seq = store.head(stream)  # first, so that the rows are at least as new
     if seq == 0:
         return Queue(stream, 0, None, None, None)
-    front = [
-        _decode_queued(row) for _, row in store.rows(b"q" + stream, b"q" + stream + b"\xff", 2)
-    ]
+    front = [decode_queued(row) for _, row in store.rows(b"q" + stream, b"q" + stream + b"\xff", 2)]
     last = store.row(b"t" + stream)
     holder, following, *_ = (*front, None, None)
     return Queue(stream, seq, holder, following, None if last is None else RunId(bytes=last))
