@@ -1,0 +1,1 @@
+"""Audit: replaying, comparing, proving, erasing and restoring what a log holds."""

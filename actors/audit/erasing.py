@@ -1,0 +1,235 @@
+"""Erasure: choose groups of streams, and remove them with every row that was derived from them.
+
+Queues of turns hold only ids, so they stay and are emptied. A thread's name can then be used again.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+
+from msgspec import Struct
+
+from refold.actors.audit.census import Census, Group, with_forks
+from refold.actors.companions import note
+from refold.events import codec
+from refold.events.errors import InvalidInput, NotFound
+from refold.events.ids import RunId
+from refold.events.run import CancelRequested, CaseGranted
+from refold.events.shared import TurnEnded
+from refold.projections.index import decode_item, facet, item_rows, summary_rows, walk
+from refold.projections.loading import timeline_of
+from refold.projections.outbox import Delivery, delivery_rows, fold_deliveries
+from refold.projections.results import read_summary
+from refold.projections.state import PendingItem, RunSummary
+from refold.projections.turns import decode_queued, thread_stream, turn_rows
+from refold.projections.views.layout import erased_view_rows
+from refold.store.interface import Append, Conflict, Held, Store, StoreError
+from refold.store.paging import Progress
+
+PATIENCE_SECONDS = 30
+
+
+class Wanted(Struct, frozen=True):
+    thread: str | None
+    account: str | None
+    """With a thread, "" stands for no account, and None for whichever one has such a thread."""
+    run_id: RunId | None
+    before: int | None
+
+
+class Erasure(Struct):
+    """What an erasure removed."""
+
+    threads: int = 0
+    runs: int = 0
+    forks: int = 0
+    """Of the threads, those that were forked from something erased."""
+    unfinished: int = 0
+    """Of the runs, those that had not ended."""
+    deliveries: int = 0
+    cases: int = 0
+    kept: int = 0
+    """Threads and runs that are old enough, but are unfinished or the source of a kept fork."""
+
+
+class Eraser:
+    def __init__(self, store: Store, wanted: Wanted, progress: Progress | None) -> None:
+        self._store, self._wanted = store, wanted
+        self._census, self._report = Census(store), Erasure()
+        self._cancelled: set[RunId] = set()
+        self._census.catch_up(store.size(), progress)
+
+    def preview(self) -> Erasure:
+        return self._count(with_forks(self._choose()), self._cases())
+
+    def erase(self) -> Erasure:
+        store, census = self._store, self._census
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        erased: list[Group] | None = None
+        self._finish()
+        while True:
+            # After the first commit, only forks that slipped in just before it are left.
+            doomed = with_forks(self._choose() if erased is None else erased)
+            cases = self._cases()
+            if not doomed and not cases:
+                self._finish()
+                return self._report
+            late = time.monotonic() > deadline
+            try:
+                if late or not self._stop_runs(doomed):
+                    census.catch_up(self._commit(doomed, cases))
+                    census.forget(doomed)
+                    census.cases.clear()
+                    erased = [*(erased or ()), *doomed]
+                    continue
+            except (Conflict, Held) as refusal:
+                if late:
+                    raise StoreError(f"the erasure is not complete: {refusal}; try again") from None
+            time.sleep(0.02)
+            census.catch_up(store.size())
+
+    def _finish(self) -> None:
+        """Clear what views wrote meanwhile, and whatever an erasure that was cut off has left."""
+        self._store.erase({}, _now(), dict.fromkeys(erased_view_rows(self._store)))
+
+    # Choosing
+
+    def _choose(self) -> list[Group]:
+        wanted, census = self._wanted, self._census
+        account = wanted.account or None
+        groups = [
+            g for g in census.groups.values() if wanted.account is None or g.account == account
+        ]
+        if wanted.run_id is not None:
+            return [_group_of_run(census, wanted.run_id, account)]
+        if wanted.thread is not None:
+            groups = [group for group in groups if group.name == wanted.thread]
+            if len(groups) > 1:
+                accounts = ", ".join(repr(group.account or "") for group in groups[:5])
+                raise InvalidInput(f"several accounts have this thread, so name one: {accounts}")
+        if wanted.before is not None:
+            return self._expired(groups, wanted.before)
+        if not groups and not self._cases():
+            what = f"thread {wanted.thread!r}" if wanted.thread else f"account {account!r}"
+            raise NotFound(f"the log holds nothing of the {what}")
+        return groups
+
+    def _cases(self) -> list[bytes]:
+        wanted = self._wanted
+        whole_account = wanted == Wanted(None, wanted.account, None, None)
+        return self._census.cases.get(wanted.account, []) if whole_account else []
+
+    def _expired(self, groups: list[Group], before: int) -> list[Group]:
+        asking = {item.run_id for item in self._items()}
+        old = [group for group in groups if group.latest < before]
+        done = {
+            group
+            for group in old
+            if asking.isdisjoint(group.runs)
+            and not self._unfinished([group])
+            and all(row.completed_at for row in self._deliveries(group))
+        }
+        expired = [group for group in old if done.issuperset(with_forks([group]))]
+        self._report.kept = len(old) - len(expired)
+        return expired
+
+    # What the groups have
+
+    def _summaries(self, groups: list[Group]) -> Iterator[RunSummary]:
+        for run_id in (run_id for group in groups for run_id in group.runs):
+            with suppress(NotFound):  # another erasure was quicker
+                yield read_summary(self._store, run_id)
+
+    def _unfinished(self, groups: list[Group]) -> list[RunSummary]:
+        return [run for run in self._summaries(groups) if run.status in ("running", "waiting")]
+
+    def _deliveries(self, group: Group) -> Iterator[Delivery]:
+        for stream in group.deliveries:
+            with suppress(NotFound):
+                yield fold_deliveries(timeline_of(self._store.read(stream)))
+
+    def _items(self) -> Iterator[PendingItem]:
+        prefix = b"p" + facet()
+        return (decode_item(row) for _, row in walk(self._store, prefix, prefix + b"\xff"))
+
+    def _count(self, groups: list[Group], cases: list[bytes]) -> Erasure:
+        """The report as it will be once these are gone."""
+        report = self._report
+        unfinished = {run.run_id for run in self._unfinished(groups)} | self._cancelled
+        runs = [run_id for group in groups for run_id in group.runs]
+        return Erasure(
+            report.threads + sum(isinstance(group.name, str) for group in groups),
+            report.runs + len(runs),
+            report.forks + len({fork for group in groups for fork in group.forks if fork.runs}),
+            report.unfinished + len(unfinished.intersection(runs)),
+            report.deliveries + sum(len(group.deliveries) for group in groups),
+            report.cases + len(cases),
+            report.kept,
+        )
+
+    # Erasing
+
+    def _stop_runs(self, groups: list[Group]) -> bool:
+        """If a live process may be driving any of the runs, cancel them all, and say so."""
+        store, unfinished = self._store, self._unfinished(groups)
+        if not any(run.status == "running" and store.served(run.agent) for run in unfinished):
+            return False
+        cancel = CancelRequested("it is being erased")
+        new = [run for run in unfinished if run.run_id not in self._cancelled]
+        if new:
+            store.commit([[note(run.run_id, run.agent, cancel, _now())] for run in new])
+        self._cancelled.update(run.run_id for run in new)
+        return True
+
+    def _commit(self, groups: list[Group], cases: list[bytes]) -> int:
+        store, seqs, now = self._store, self._census.seqs, _now()
+        runs = {run_id for group in groups for run_id in group.runs}
+        rows: dict[bytes, bytes | None] = {}
+        for derived in (
+            *map(summary_rows, self._summaries(groups)),
+            *(delivery_rows(row) for group in groups for row in self._deliveries(group)),
+            *(item_rows(item) for item in self._items() if item.run_id in runs),
+            erased_view_rows(store, upcoming=True),
+        ):
+            rows |= dict.fromkeys(derived)
+        streams = {s: seqs[s] for s in (*(s for group in groups for s in group.streams), *cases)}
+        report = self._count(groups, cases)
+        size = store.erase(streams, now, rows, self._leave_queues(groups, runs, now))
+        self._report = report
+        return size
+
+    def _leave_queues(self, groups: list[Group], runs: set[RunId], now: int) -> list[Append]:
+        """Give up every turn of these runs, at threads and at cases, and end the threads."""
+        ends: dict[bytes, list[TurnEnded]] = {}
+        appends = []
+        for queue, rows in groupby(walk(self._store, b"q", b"r"), lambda row: row[0][1:17]):
+            line = [(int.from_bytes(key[17:]), decode_queued(row)) for key, row in rows]
+            ends[queue] = [TurnEnded(n, t.run_id, False) for n, t in line if t.run_id in runs]
+            heir = next((turn for _, turn in line if turn.run_id not in runs), None)
+            if line[0][1].run_id in runs and heir is not None:
+                appends.append(note(heir.run_id, heir.agent, CaseGranted(), now))
+        for group in groups:
+            if isinstance(group.name, str):
+                end = TurnEnded(0, group.runs[-1], taken=False, erased=True)
+                ends.setdefault(thread_stream(group.account, group.name), []).append(end)
+        for queue, events in ends.items():
+            for seq, event in enumerate(events, self._census.seqs.get(queue, 0)):
+                body = codec.encode([event])
+                appends.append(Append(queue, seq, now, body, turn_rows(queue, seq + 1, event)))
+        return appends
+
+
+def _group_of_run(census: Census, run_id: RunId, account: str | None) -> Group:
+    group = census.group_of.get(run_id.bytes)
+    if group is None or account not in (None, group.account):
+        raise NotFound(f"the log holds nothing of the run {run_id}")
+    if isinstance(group.name, str):
+        raise InvalidInput(f"run {run_id} is part of the thread {group.name!r}: erase that")
+    if group.name != run_id:
+        raise InvalidInput(f"run {run_id} is a sub-agent's, in the run {group.name}: erase that")
+    return group
+
+
+def _now() -> int:
+    return time.time_ns() // 1000

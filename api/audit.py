@@ -1,0 +1,277 @@
+"""Audit a log: verify, anchor, replay, compare, export, erase and back up.
+
+Each function takes an open `Log` or its location, and works while other processes write. Each has
+an awaitable twin whose name starts with `a`. `progress` is told how much is done, and of how much.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import datetime
+from typing import Any, ParamSpec, TypeVar
+
+from refold.actors.audit import bundles
+from refold.actors.audit.bundles import BundleVerdict
+from refold.actors.audit.comparing import RunDiff, compare
+from refold.actors.audit.erasing import Eraser, Erasure, Wanted
+from refold.actors.audit.findings import Divergence, Replay, Replays
+from refold.actors.audit.rehearsal import Today, rehearse, rehearse_log
+from refold.actors.audit.replaying import Chain, replay_log, replay_run
+from refold.actors.audit.signing import BadSignature, load_key, read_anchor, write_anchor
+from refold.actors.inputs import check_name
+from refold.agents.agent import Agent
+from refold.events.errors import InvalidInput
+from refold.events.ids import RunId
+from refold.projections.loading import Loader, is_erased
+from refold.projections.log import Log, RunName, open_log
+from refold.projections.state import micros
+from refold.store import anchors, copying
+from refold.store.interface import DamagedLog
+from refold.store.opening import Location
+from refold.store.paging import Progress
+from refold.store.verify import Verdict
+from refold.store.verify import verify as verify_store
+
+__all__ = [
+    "BundleVerdict",
+    "Divergence",
+    "Erasure",
+    "Replay",
+    "Replays",
+    "RunDiff",
+    "Verdict",
+    "aanchor",
+    "abackup",
+    "adiff",
+    "aerase",
+    "aexport_bundle",
+    "anchor",
+    "areplay",
+    "areplay_all",
+    "averify",
+    "averify_bundle",
+    "backup",
+    "diff",
+    "erase",
+    "export_bundle",
+    "replay",
+    "replay_all",
+    "verify",
+    "verify_bundle",
+]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def verify(
+    log: Log | Location,
+    *,
+    anchor: bytes | str | None = None,
+    key: bytes | None = None,
+    progress: Progress | None = None,
+) -> Verdict:
+    """Check every record, that the log extends an anchor, and the anchor against a public key."""
+    try:
+        trusted = read_anchor(anchor, key)
+    except BadSignature as error:
+        return Verdict(False, 0, 0, problem=str(error))
+    with _opened(log, whole="verify") as opened:
+        return verify_store(opened._store, progress, anchor=trusted)
+
+
+def anchor(
+    log: Log | Location, *, key: bytes | None = None, progress: Progress | None = None
+) -> str:
+    """A line of JSON that pins the log as it is now. Keep it where the log's writers cannot."""
+    signer = None if key is None else load_key(key, private=True)
+    with _opened(log, whole="an anchor") as opened:
+        return write_anchor(anchors.anchor(opened._store, progress), signer)
+
+
+def replay(
+    source: Log | Location | bytes,
+    run_id: RunName | None = None,
+    *,
+    agent: Agent | None = None,
+    deps: Any = None,
+) -> Replay:
+    """Derive a run's decisions and requests again, from a log or from the bytes of a bundle.
+
+    Given an agent, do that under today's code, sub-agents included. Its hooks get `deps`.
+    """
+    if agent is not None:
+        return _block(areplay(source, run_id, agent=agent, deps=deps))
+    with _run_in(source, run_id, children=False) as (loader, known):
+        return replay_run(Chain(loader), known)
+
+
+async def areplay(
+    source: Log | Location | bytes,
+    run_id: RunName | None = None,
+    *,
+    agent: Agent | None = None,
+    deps: Any = None,
+) -> Replay:
+    if agent is None:
+        return await asyncio.to_thread(replay, source, run_id)
+    with ExitStack() as stack:
+        finding = _run_in(source, run_id, children=True)
+        loader, known = await asyncio.to_thread(stack.enter_context, finding)
+        return await rehearse(Today(Chain(loader), agent, deps), known)
+
+
+def replay_all(
+    log: Log | Location,
+    *,
+    agent: Agent | None = None,
+    deps: Any = None,
+    progress: Progress | None = None,
+) -> Replays:
+    """Replay every run or, under today's code, every run of an agent and of its family."""
+    if agent is not None:
+        return _block(areplay_all(log, agent=agent, deps=deps, progress=progress))
+    with _opened(log, whole="replaying every run") as opened:
+        return replay_log(Loader(opened._store), progress)
+
+
+async def areplay_all(
+    log: Log | Location,
+    *,
+    agent: Agent | None = None,
+    deps: Any = None,
+    progress: Progress | None = None,
+) -> Replays:
+    if agent is None:
+        return await asyncio.to_thread(replay_all, log, progress=progress)
+    with ExitStack() as stack:
+        opened = await asyncio.to_thread(stack.enter_context, _opened(log, "replaying every run"))
+        return await rehearse_log(Today(Chain(Loader(opened._store)), agent, deps), progress)
+
+
+def diff(log: Log | Location, a: RunName, b: RunName) -> RunDiff:
+    """Where two runs differ in what the model was told, answered and called."""
+    with _opened(log) as opened:
+        return compare(opened._loader, _known(opened, a), _known(opened, b))
+
+
+def export_bundle(
+    log: Log | Location,
+    run_id: RunName,
+    *,
+    history: bool = False,
+    anchor: bytes | str | None = None,
+    progress: Progress | None = None,
+) -> bytes:
+    """One run, proven against an anchor: by default, the log's as it is now.
+
+    With `history` it also holds what a replay needs: the thread's earlier turns, the part of its
+    source that a fork shares, and the runs of sub-agents.
+    """
+    with _opened(log) as opened:
+        known = _known(opened, run_id)
+        return bundles.export(opened._loader, known, history, read_anchor(anchor), progress)
+
+
+def verify_bundle(
+    bundle: bytes, *, anchor: bytes | str | None = None, key: bytes | None = None
+) -> BundleVerdict:
+    """Check a bundle's proofs, and that its replay record follows from its events."""
+    try:
+        return bundles.examine(bundle, read_anchor(anchor, key))[0]
+    except BadSignature as error:
+        return BundleVerdict(False, bundles.examine(bundle, None)[0].run_id, problem=str(error))
+
+
+def erase(
+    log: Log | Location,
+    *,
+    thread: str | None = None,
+    account: str | None = None,
+    run_id: RunName | None = None,
+    before: datetime | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> Erasure:
+    """Remove a thread, a run that has none, all that ended `before` a time, or an account.
+
+    Beside one of the others, `account` only says whose is meant. This cannot be undone.
+    """
+    if (chosen := 3 - (thread, run_id, before).count(None)) > 1 or not (chosen or account):
+        raise InvalidInput("erase takes one of a thread, a run, a time and an account")
+    if thread is not None:
+        check_name("a thread", thread)
+    with _opened(log) as opened:
+        if opened._account is not None:
+            account = opened.for_account(opened._account if account is None else account)._account
+        known = None if run_id is None else RunId.of(run_id, account or None)
+        wanted = Wanted(thread, account, known, None if before is None else micros(before))
+        eraser = Eraser(opened._store, wanted, progress)
+        return eraser.preview() if dry_run else eraser.erase()
+
+
+def backup(log: Log | Location, target: Location, *, progress: Progress | None = None) -> int:
+    """Copy a log to a new place, and return its number of records. To restore it, open the copy."""
+    with _opened(log, whole="a backup") as opened:
+        return copying.backup(opened._store, target, progress)
+
+
+def _awaitable(function: Callable[_P, _T]) -> Callable[_P, Awaitable[_T]]:
+    async def in_thread(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await asyncio.to_thread(function, *args, **kwargs)
+
+    in_thread.__doc__ = function.__doc__
+    return in_thread
+
+
+averify = _awaitable(verify)
+aanchor = _awaitable(anchor)
+adiff = _awaitable(diff)
+aexport_bundle = _awaitable(export_bundle)
+averify_bundle = _awaitable(verify_bundle)
+aerase = _awaitable(erase)
+abackup = _awaitable(backup)
+
+
+def _block(work: Coroutine[Any, Any, _T]) -> _T:
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work)
+    with ThreadPoolExecutor(1) as elsewhere:  # as in a notebook, or an async test
+        return elsewhere.submit(asyncio.run, work).result()
+
+
+@contextmanager
+def _opened(log: Log | Location, whole: str | None = None) -> Iterator[Log]:
+    with nullcontext(log) if isinstance(log, Log) else open_log(log) as opened:
+        if whole is not None:
+            opened._need_whole_log(whole)
+        yield opened
+
+
+def _known(log: Log, name: RunName) -> RunId:
+    """An erased run is no longer listed, and whoever reads it is told so."""
+    run_id = RunId.of(name, log._account)
+    if not is_erased(log._store, run_id.bytes):
+        log.run(run_id)
+    return run_id
+
+
+@contextmanager
+def _run_in(
+    source: Log | Location | bytes, name: RunName | None, *, children: bool
+) -> Iterator[tuple[Loader, RunId]]:
+    if not isinstance(source, bytes):
+        if name is None:
+            raise InvalidInput("name the run to replay: only a bundle says which it is")
+        with _opened(source) as opened:
+            yield Loader(opened._store), _known(opened, name)
+        return
+    if name is not None:
+        raise InvalidInput("a bundle names its run, so it takes no run id")
+    verdict, reader = bundles.examine(source, None)
+    if not verdict.ok:
+        raise DamagedLog(f"the bundle does not verify: {verdict.problem}")
+    if reader.lacks(verdict.run_id, children=children):
+        raise InvalidInput("replaying this run needs other runs too: export it with its history")
+    yield reader, verdict.run_id
