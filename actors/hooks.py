@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from refold.actors.base import is_interruption
 from refold.actors.logs import log_failure
 from refold.agents.agent import Agent
-from refold.agents.context import RunContext, fork, submitted
+from refold.agents.context import RunContext, fork, has_value, submitted
 from refold.agents.middleware import HOOK_OF_PHASE, ProposedCall, Skip, Terminate
 from refold.agents.pool import Callback
 from refold.events.definitions import Phase
@@ -102,9 +102,7 @@ class PhaseRun:
 
     def _due_actions(self) -> list[ScheduledAction]:
         key = PendingScheduledActions
-        if key.KEY not in self._state.trails and all(
-            update.key != key.KEY for update in submitted(self._context)
-        ):
+        if not has_value(self._context, key):
             return []
         self._context = fork(self._context)
         return [action for action in self._context.state[key] if action.phase == self._phase]

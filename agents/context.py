@@ -1,7 +1,6 @@
 """What tools and hooks see of their run, and how they ask for changes to it."""
 
 from collections.abc import Container, Mapping, Sequence
-from copy import copy
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -13,7 +12,7 @@ from refold.events.run import CaseRef, Changes, Enqueued, Update
 from refold.events.values import plain
 from refold.projections.builtin import read_key
 from refold.projections.history import Messages
-from refold.projections.keys import Case, StateKey, Trail, update_of, value_of, with_updates
+from refold.projections.keys import Case, StateKey, Trail, tried, update_of, value_of
 from refold.projections.state import Call, RunState
 from refold.projections.steering import (
     Activate,
@@ -76,9 +75,8 @@ class RunContext(Generic[D]):
     def __init__(self, state: RunState, keys: Keys, deps: D, *, read_only: bool = False) -> None:
         self.deps = deps
         """The runtime's dependencies, which are never stored."""
-        self.messages: Sequence[Message] = Messages(state.history.head, state.history.tail, ())
-        """The thread so far, as the model would be given it."""
-        self._state = copy(state)
+        self._history = state.history.head, state.history.tail, len(state.history.tail)
+        self._state = state.snapshot()
         self._keys, self._read_only = keys, read_only
         self._trails = state.trails
         self._updates: list[Update] = []
@@ -86,6 +84,11 @@ class RunContext(Generic[D]):
     @property
     def state(self) -> Snapshot:
         return Snapshot(self._state, self._keys)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The thread so far, as the model would be given it."""
+        return Messages(*self._history)
 
     @property
     def run_id(self) -> RunId:
@@ -116,9 +119,8 @@ class RunContext(Generic[D]):
         if self._read_only:
             raise InvalidInput("state is read-only in the hooks that see chunks")
         submitted = update_of(key, update)
-        trails = with_updates(self._trails, (submitted,))
-        trails[key.KEY].settle(key)
-        self._trails = trails
+        trail = tried(key, self._trails.get(key.KEY), submitted.value)
+        self._trails = {**self._trails, key.KEY: trail}
         self._updates.append(submitted)
 
     def add_context(self, message: ContextMessage) -> None:
@@ -179,9 +181,7 @@ class OpenCase(Generic[V, U]):
         if not self._writable:
             raise InvalidInput("a tool with effect='read' cannot change its case")
         data = plain(update)
-        trail = Trail(self._trail, data)
-        trail.settle(self._kind)
-        self._trail = trail
+        self._trail = tried(self._kind, self._trail, data)
         self._updates.append(data)
 
 
@@ -253,9 +253,13 @@ def fork(context: RunContext[D]) -> RunContext[D]:
     twin.__dict__.update(context.__dict__)
     twin._updates = context._updates.copy()
     if context._trails is not context._state.trails:
-        twin._state = copy(context._state)
+        twin._state = context._state.snapshot()
         twin._state.trails = context._trails
     return twin
+
+
+def has_value(context: RunContext[Any], key: type[StateKey[Any, Any]]) -> bool:
+    return key.KEY in context._trails
 
 
 def submitted(context: RunContext[Any]) -> tuple[Update, ...]:

@@ -71,7 +71,7 @@ def _cleaned(data: Any) -> Any:
 
 def too_deep(data: bytes) -> bool:
     """Whether JSON is nested beyond the limit. Raises `msgspec.DecodeError` if it has to look."""
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    if len(data) <= MAX_DEPTH or data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return False
     try:
         level = [_decode(data)]
@@ -109,7 +109,7 @@ def to_json(value: object) -> bytes:
 
 def plain(value: object) -> Any:
     """The value as it reads back from JSON: dicts, lists, strings, numbers, booleans and None."""
-    return _decode(to_json(value))
+    return value if value is None or type(value) in (int, bool) else _decode(to_json(value))
 
 
 def typed(data: Any, kind: Any, *, strict: bool = True) -> Any:

@@ -1,7 +1,7 @@
 """The built-in keys that show the run's own state. The decisions act on that very state, and
 only the run's events change it, so these keys can be read but not updated."""
 
-from typing import Any, Literal, Never, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ from refold.projections.steering import STEERING_KEYS, ActiveAgentKey
 V = TypeVar("V")
 
 
-class DerivedKey(StateKey[V, Never]):
+class DerivedKey(StateKey[V, None]):
     @classmethod
     def of(cls, state: RunState) -> V:
         raise NotImplementedError

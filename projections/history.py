@@ -38,9 +38,13 @@ class Messages(Sequence[Message]):
     __slots__ = ("_after", "_before", "_count", "_list")
 
     def __init__(
-        self, before: tuple[Message, ...], growing: list[Message], after: tuple[Message, ...]
+        self,
+        before: tuple[Message, ...],
+        growing: list[Message],
+        count: int,
+        after: tuple[Message, ...] = (),
     ) -> None:
-        self._before, self._list, self._count, self._after = before, growing, len(growing), after
+        self._before, self._list, self._count, self._after = before, growing, count, after
 
     def __len__(self) -> int:
         return len(self._before) + self._count + len(self._after)

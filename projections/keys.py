@@ -1,17 +1,20 @@
 """State keys: typed values that are the fold of their updates."""
 
+from collections.abc import Callable
 from enum import Enum
+from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Generic, TypeVar, Union, get_args, get_origin
+from typing import Any, ClassVar, Generic, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
 
 from refold.events.errors import InvalidInput
 from refold.events.run import SavedKey, Update
-from refold.events.values import plain, to_json, typed
+from refold.events.values import plain, to_foreign, to_json, typed
 
 V = TypeVar("V")
 U = TypeVar("U")
+_encode = msgspec.json.Encoder().encode
 
 
 class Merge(Enum):
@@ -122,21 +125,42 @@ class Trail:
         if isinstance(self._link, bytes):
             return self._link
         known, updates = self._unwind()
+        read_value, read_update = _readers(cast(Any, key))
         try:
-            value = key.default() if known is None else key.decode(msgspec.json.decode(known))
+            value = key.default() if known is None else read_value(known)
             for update in updates:
-                # A copy, because `apply` may keep the update in a value that it later changes.
-                value = key.apply(value, typed(plain(update), key._types[1]))
+                # Through JSON, so that `apply` gets a copy, which it may keep and later change.
+                value = key.apply(value, read_update(_encode(update)))
             data = to_json(key.encode(value))
-            key.decode(msgspec.json.decode(data))
+            read_value(data)
         except Exception as error:
             raise InvalidInput(f"{key.KEY!r} cannot take this update: {error}") from error
         self._link = data
         return data
 
 
+@lru_cache(maxsize=1024)
+def _readers(key: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
+    """What reads a key's value, and what reads its updates, from JSON."""
+    value, update = key._types
+    read_update = msgspec.json.Decoder(update, dec_hook=to_foreign).decode
+    if getattr(key.decode, "__func__", None) is vars(Reducer)["decode"].__func__:
+        return msgspec.json.Decoder(value, dec_hook=to_foreign).decode, read_update
+    return lambda data: key.decode(msgspec.json.decode(data)), read_update
+
+
 def value_of(key: type[Reducer[V, Any]], trail: Trail | None) -> V:
-    return key.default() if trail is None else key.decode(msgspec.json.decode(trail.settle(key)))
+    value: V = key.default() if trail is None else _readers(cast(Any, key))[0](trail.settle(key))
+    return value
+
+
+def tried(key: type[Reducer[Any, Any]], trail: Trail | None, update: Any) -> Trail:
+    """A trail with one more update, which is known to apply; or `InvalidInput`."""
+    if trail is not None:
+        trail.settle(key)  # this is the one that the run keeps, so the work is not done again
+    longer = Trail(trail, update)
+    longer.settle(key)
+    return longer
 
 
 def update_of(key: type[StateKey[Any, U]], update: U) -> Update:

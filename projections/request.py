@@ -97,7 +97,7 @@ def request_of(state: RunState, step: Step) -> Request:
         state.id,
         step.iteration,
         frame.prompt,
-        Messages(frame.before + history.head, history.tail, frame.after),
+        Messages(frame.before + history.head, history.tail, len(history.tail), frame.after),
         frame.tools,
         frame.settings,
         frame.output_schema,

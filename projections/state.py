@@ -302,6 +302,9 @@ class RunState(Struct, kw_only=True):
     missing: CodeMissing | None = None
     blocked: bool = False
 
+    def snapshot(self) -> "RunState":
+        return msgspec.structs.replace(self)
+
     @property
     def effort(self) -> Effort:
         return self.start.effort
