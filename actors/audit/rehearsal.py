@@ -7,6 +7,7 @@ output types and key reducers are asked again. Nothing else of the user's is eve
 import asyncio
 from collections.abc import Sequence
 from copy import copy
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ from refold.projections.fold import fold, wants_hooks
 from refold.projections.keys import Merge, Scope, StateKey, Trail, with_updates
 from refold.projections.request import next_frame, start_of_step
 from refold.projections.state import Frame, Recorded, RunState
+from refold.providers.recorded import RECORDING_ENDS
 from refold.store.paging import Progress
 
 _REVIEW_FIELDS: dict[str, Kind] = {
@@ -54,7 +56,7 @@ class Today(RunScope):
     def __init__(self, chain: Chain, agent: Agent, deps: Any) -> None:
         self.chain, self.heritage, self.prefix = chain, chain.heritage, chain.prefix
         self.agents = {member.name: member for member in reversed(list(family(agent)))}
-        self._deps = deps
+        self._first, self._deps = agent, deps
         self._definitions: dict[str, Recorded] = {}
 
     def definition(self, digest: str) -> Recorded:
@@ -64,6 +66,8 @@ class Today(RunScope):
         """
         if digest not in self._definitions:
             then = self.chain.definition(digest).definition
+            if then.imported:  # a transcript does not say which agent made it
+                self.agents.setdefault(then.name, self._first)
             if (agent := self.agents.get(then.name)) is None:
                 return self.chain.definition(digest)
             now = agent.recorded.definition
@@ -98,10 +102,11 @@ async def rehearse(today: Today, run_id: RunId) -> Replay:
 async def rehearse_log(today: Today, progress: Progress | None) -> Replays:
     """Every run that began with one of today's agents."""
     replays, runs = Replays(), runs_by_thread(today.chain.loader.store, today.agents)
-    while found := await asyncio.to_thread(next, runs, None):
-        replays.add((await _rehearse_alone(today, found[0]))[0])
-        if progress:
-            progress(*found[1:])
+    while page := await asyncio.to_thread(list, islice(runs, 1024)):
+        for run_id, number, total in page:
+            replays.add((await _rehearse_alone(today, run_id))[0])
+            if progress:
+                progress(number, total)
     if not replays.runs:
         raise NotFound(f"the log has no run of the agent {' or '.join(map(repr, today.agents))}")
     return replays
@@ -188,6 +193,8 @@ class _Rehearsal:
 
     async def _check_hooks(self, recorded: ev.HooksRan, time: int) -> None:
         state = self._state
+        if recorded.terminate == RECORDING_ENDS and self._as_recorded().agent.definition.imported:
+            return  # no hook's doing
         if is_due(state, Errand.HOOKS, time) and due_phase(state) == recorded.phase:
             _expect_same_hooks(recorded, (await self._ask(Errand.HOOKS))[0])
         elif wants_hooks(state, recorded.phase):
