@@ -9,7 +9,6 @@ bank pays but its answer is lost, so a reconciler asks it. The final answer need
 
 import sys
 import tempfile
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -153,9 +152,7 @@ def handle_ticket(log: Path | str, bank: Bank) -> Resolution:
         for item in result.pending:  # days may pass, and any process may decide
             rt.approve(item.id, by="duty-manager")
         resolution: Resolution = rt.get(result.run_id).wait().output
-        while rt.log.outbox(status="pending") or rt.log.outbox(status="dispatching"):
-            time.sleep(0.01)
-        return resolution
+    return resolution  # closing the runtime has sent what was due in the outbox
 
 
 if __name__ == "__main__":

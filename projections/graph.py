@@ -166,7 +166,7 @@ class RunTelemetry(Struct, frozen=True):
 
 def graph_of(trace: Trace) -> ExecutionGraph:
     state = trace.state
-    hashed, schemas = _hashes(state.origin)
+    hashed, schemas = _hashes(*trace.opening)
     graph = ExecutionGraph(
         hashed,
         moment(state.started_at),
@@ -178,7 +178,7 @@ def graph_of(trace: Trace) -> ExecutionGraph:
         reason=str(state.reason or "") if state.finished else state.waiting_on or "",
         run_ended_at=None if trace.ended is None else moment(trace.ended),
         handoffs=[
-            HandoffRecord(steps, agent.definition.name, *_hashes(agent))
+            HandoffRecord(steps, agent.definition.name, *_hashes(agent, agent.frame.prompt))
             for steps, agent in trace.handoffs
         ],
         compactions=[_compaction(each) for each in trace.compactions if each.outcome],
@@ -203,14 +203,13 @@ def telemetry_of(trace: Trace) -> RunTelemetry:
     return RunTelemetry.from_graph(graph_of(trace), ended, state.status == "completed", state.cost)
 
 
-def _hashes(agent: Recorded) -> tuple[str, str]:
-    frame = agent.frame
+def _hashes(agent: Recorded, prompt: str) -> tuple[str, str]:
     told = {
-        "prompt": frame.prompt,
+        "prompt": prompt,
         "tools": {name: tool.schema for name, tool in agent.tools.items()},
         "output": agent.definition.output_schema,
     }
-    return prompt_hash(frame.prompt, (tool.name for tool in frame.tools)), digest(told)
+    return prompt_hash(prompt, (tool.name for tool in agent.frame.tools)), digest(told)
 
 
 def _attempt(attempt: Attempt) -> AttemptRecord:

@@ -17,7 +17,7 @@ from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.messages import Message
 from refold.events.requests import Request
-from refold.events.run import Event, StepStarted
+from refold.events.run import Event, RunStarted, StepStarted
 from refold.projections import queries
 from refold.projections.builtin import read_key
 from refold.projections.cases import Cases, CaseState
@@ -30,6 +30,7 @@ from refold.projections.request import request_of
 from refold.projections.results import read_summary, stranded
 from refold.projections.state import PendingItem, RunState, RunSummary, Status, moment
 from refold.projections.trace import Trace, trace_of
+from refold.projections.transcript import transcript_of
 from refold.projections.turns import case_stream
 from refold.store.interface import ERASURES, Store
 from refold.store.opening import open_store
@@ -144,16 +145,18 @@ class Log:
 
     def messages(self, run_id: RunName) -> list[Message]:
         """The run's own transcript. Compaction takes nothing from it."""
-        return self._state(run_id, Given(self._loader)).messages
+        return transcript_of(*self._timeline(run_id), Given(self._loader))
 
     def request(self, run_id: RunName, step: int) -> Request:
         """What the model was given in a step. Steps count from 0, as `Request.iteration` does."""
         known, timeline = self._timeline(run_id)
         for _, event, state in unfold(known, timeline, self._loader):
+            if type(event) is RunStarted and event.fork and step in range(event.fork.step):
+                return self.request(event.fork.source, step)
             if type(event) is StepStarted and event.step == step and state.step is not None:
                 request = request_of(state, state.step)
                 return replace(request, messages=list(request.messages))
-        raise NotFound(f"run {known} has no step {step!r}: its {state.steps} steps count from 0")
+        raise NotFound(f"run {known} has no step {step!r}: it has {state.steps}, counted from 0")
 
     def graph(self, run_id: RunName) -> ExecutionGraph:
         """The run's steps and calls, as far as it has come."""
@@ -166,11 +169,13 @@ class Log:
         """What explains the run to an auditor: now, or just after the record at a position."""
         # The run and its outbox are several streams, and one position makes them one moment.
         at = self.size() if at is None else at
-        return record_of(
-            *self._timeline(run_id, at),
-            Given(self._loader),
-            lambda stream: _up_to(timeline_of(self._store.read(stream.bytes)), at),
-        )
+
+        def read(delivery: UUID) -> Timeline:
+            timeline = timeline_of(self._store.read(delivery.bytes))
+            # Its first record comes after the call's result in the log, but in the same commit.
+            return timeline[:1] + _up_to(timeline[1:], at)
+
+        return record_of(*self._timeline(run_id, at), Given(self._loader), read)
 
     def state(self, run_id: RunName, key: type[StateKey[V, Any]], *, at: int | None = None) -> V:
         """A key's value now, or just after the record at a position."""

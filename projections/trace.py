@@ -102,7 +102,7 @@ class CallTrace(Struct):
     @property
     def why(self) -> str:
         """Why it failed, was refused or is in doubt."""
-        if self.ended_as in (None, "unknown"):
+        if self.ended_as in (None, "unknown", "refused"):
             return self.call.note
         return "" if self.ended_as == "succeeded" else self.said
 
@@ -132,6 +132,8 @@ class CompactionTrace(Struct):
 
 class Trace(Struct):
     state: RunState
+    opening: tuple[Recorded, str]
+    """The agent and the prompt that the run started with."""
     heard: list[Message]
     """The run's input, and what was sent to it and entered its transcript."""
     position: int = 0
@@ -152,9 +154,9 @@ def trace_of(run_id: RunId, timeline: Timeline, sources: Sources) -> Trace:
     items: dict[int, Item] = {}
     inbox: tuple[Message, ...] = ()
     for record, event, state in unfold(run_id, timeline, sources):
-        trace = trace or Trace(state, list(state.start.input))
+        trace = trace or Trace(state, _opening(state), list(state.start.input))
         trace.position, time = record.position, record.time
-        _watch_model(trace, event, time)
+        _watch_run(trace, event, time)
         if state.calls:
             _watch_calls(trace, event, time)
         if state.calls is not calls and trace.steps:
@@ -169,7 +171,12 @@ def trace_of(run_id: RunId, timeline: Timeline, sources: Sources) -> Trace:
     return trace
 
 
-def _watch_model(trace: Trace, event: ev.Event, time: int) -> None:
+def _opening(state: RunState) -> tuple[Recorded, str]:
+    forked = state.variant.prompt if state.variant else None
+    return state.agent, state.agent.frame.prompt if forked is None else forked
+
+
+def _watch_run(trace: Trace, event: ev.Event, time: int) -> None:
     state, step = trace.state, trace.state.step
     match event:
         case ev.StepStarted() if step:
@@ -189,6 +196,8 @@ def _watch_model(trace: Trace, event: ev.Event, time: int) -> None:
             trace.steps[-1].attempts[-1].ended = time
         case ev.OutputChecked():
             trace.steps[-1].checked = event
+        case ev.TurnBegan():  # a fork takes its agent and prompt with its turn
+            trace.opening = _opening(state)
         case ev.HandedOff():
             trace.handoffs.append((state.steps, state.agent))
         case ev.CompactionStarted():

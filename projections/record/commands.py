@@ -51,7 +51,7 @@ def gate_result(traced: CallTrace) -> object:
     call = traced.call
     review = call.review or ev.Review(call.index)
     return {
-        "act": act_id(traced),
+        "id": act_id(traced),
         "operation": call.proposal.name,
         "arguments": arguments_of(review.arguments or call.proposal.arguments),
         "case": review.case,

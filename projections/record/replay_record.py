@@ -66,6 +66,7 @@ class ReplayRecord(Struct, frozen=True, kw_only=True):
     previous_turn_id: RunId | None = None
     """The turn whose history this one was given."""
     parent_turn_id: RunId | None = None
+    fork: ev.Fork | None = None
     interactions: tuple[parts.Interaction, ...] = ()
     outbox: tuple[Delivery, ...] = ()
 
@@ -158,6 +159,7 @@ def record_of(
         input=tuple(trace.heard),
         previous_turn_id=state.previous,
         parent_turn_id=start.parent.run_id if start.parent else None,
+        fork=start.fork,
         interactions=tuple(map(commands.interaction, asked)),
         outbox=tuple(each.row for each in sent),
     )
@@ -177,6 +179,7 @@ class _Sent(Struct):
     row: Delivery
     doubts: list[Asked]
     position: int
+    """0 while it is only queued, which the run's own record says."""
     time: int
 
 
@@ -196,7 +199,7 @@ def _trace_delivery(timeline: Timeline, call: CallTrace) -> _Sent:
                     doubts[-1].closed, doubts[-1].closer = record.time, event
     if row is None:
         raise NotFound(f"a message that {commands.act_id(call)} put in the outbox is missing")
-    return _Sent(row, doubts, record.position, record.time)
+    return _Sent(row, doubts, record.position if record.seq > 1 else 0, record.time)
 
 
 def _versions(trace: Trace, calls: list[CallTrace]) -> Iterator[parts.WorkflowVersionRecord]:

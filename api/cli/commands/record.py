@@ -84,6 +84,7 @@ def _turn(record: ReplayRecord) -> Iterator[Row]:
         "thread": record.conversation_id,
         "after turn": record.previous_turn_id,
         "parent": record.parent_turn_id,
+        "fork of": record.fork and f"{record.fork.source}, from u{record.fork.step + 1} on",
         "effort": record.effort,
         "versions": ", ".join(f"{v.kind} {v.key} {v.version}" for v in record.workflow_versions),
         "plan": record.plan_hash,
