@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from refold import Runtime
+from tests.postgres import postgres_server, postgres_url  # noqa: F401
 from tests.support import Ledger, killed_at_every_commit
 
 settings.register_profile(
@@ -12,9 +13,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_generate_tests(metafunc):
+    if (
+        metafunc.definition.get_closest_marker("both_back_ends")
+        and "back_end" in metafunc.fixturenames
+    ):
+        metafunc.parametrize("back_end", ["lmdb", "postgres"])
+
+
 @pytest.fixture
-def new_location(tmp_path):
+def back_end():
+    return "lmdb"
+
+
+@pytest.fixture
+def new_location(back_end, request, tmp_path):
     """Each call gives a place where a new log can be opened."""
+    if back_end == "postgres":
+        return request.getfixturevalue("postgres_server").new_database
     numbers = count()
     return lambda: str(tmp_path / f"agent-{next(numbers)}.log")
 

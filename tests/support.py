@@ -14,7 +14,7 @@ from refold.testing import Call, FunctionModel, Reply, ScriptedModel
 
 PATIENCE = 60
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["refold", "pytest", "hypothesis", "tests.support"])
+processes.set_forkserver_preload(["refold", "psycopg", "pytest", "hypothesis", "tests.support"])
 
 
 def calling(name, /, **arguments):

@@ -14,6 +14,8 @@ from tests.support import (
     tags,
 )
 
+pytestmark = pytest.mark.both_back_ends
+
 
 def bank(ledger, *replies, **options):
     @tool(**{"approval": True} | options)

@@ -1,7 +1,11 @@
 import asyncio
 
+import pytest
+
 from refold import NOT_DONE, Case, Runtime, ToolContext, UnknownOutcome, tool
 from tests.support import calling, result_texts, scripted
+
+pytestmark = pytest.mark.both_back_ends
 
 
 class Order(Case[int, int]):

@@ -21,6 +21,8 @@ from tests.support import (
     watched,
 )
 
+pytestmark = pytest.mark.both_back_ends
+
 
 def shop(ledger, after_effect=lambda name: None):
     def effect(name, kind):

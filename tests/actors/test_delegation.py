@@ -1,8 +1,12 @@
 """Sub-agents and handoffs."""
 
+import pytest
+
 from refold import Agent, Runtime, Stop, ToolContext, Usage, open_log, tool
 from refold.testing import Call, FunctionModel, Reply
 from tests.support import Gate, assert_sendable, calling, result_texts, results, scripted, watched
+
+pytestmark = pytest.mark.both_back_ends
 
 
 def parent_of(child, *replies, **options):

@@ -25,6 +25,8 @@ from refold.projections.state import micros
 from tests.actors.test_cases import Order
 from tests.support import Gate, calling, result_texts, scripted
 
+pytestmark = pytest.mark.both_back_ends
+
 
 def notify(ctx: ToolContext, fail: bool = False):
     ctx.enqueue("email", {"to": "ann"})

@@ -36,6 +36,8 @@ from tests.support import (
     watched,
 )
 
+pytestmark = pytest.mark.both_back_ends
+
 
 @tool(effect="read")
 def lookup(order: str) -> dict[str, int]:

@@ -5,6 +5,8 @@ import pytest
 from refold import Agent, Completion, InvalidInput, Runtime, StepId, Text, TextDelta, tool
 from tests.support import Gate, calling, scripted
 
+pytestmark = pytest.mark.both_back_ends
+
 
 class Dictating:
     """Streams two words, waits at the gate, and streams two more."""
