@@ -14,7 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from uuid import UUID
 
-LIMIT = 256 * 2**20
+MAX_BYTES, MAX_MARKS = 256 * 2**20, 16_000_000
 
 
 def require(condition, problem):
@@ -29,8 +29,9 @@ def without_repeats(pairs):
 
 def load(path, kind):
     with Path(path).open("rb") as file:
-        data = file.read(LIMIT + 1)
-    require(len(data) <= LIMIT, f"the {kind} is too large")
+        data = file.read(MAX_BYTES + 1)
+    small = len(data) <= MAX_BYTES and sum(map(data.count, b",[{")) <= MAX_MARKS
+    require(small, f"the {kind} is too large")
     document = json.loads(data, object_pairs_hook=without_repeats)
     require((document["format"], document["version"]) == (f"refold-{kind}", 1), f"it is no {kind}")
     return document

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from refold.actors.audit.documents import VERSION, Count, Hash, read_document
+from refold.actors.audit.findings import first_difference
 from refold.actors.step import MAX_CALLS
 from refold.events import codec
 from refold.events import run as ev
@@ -28,6 +29,8 @@ from refold.store.interface import DamagedLog, Record, Store
 from refold.store.paging import Progress
 
 MAX_BUNDLE_BYTES = 256 * 2**20
+MAX_MARKS = 16_000_000
+"""Commas and opening brackets. They bound the number of values, and so the memory."""
 Streams = dict[bytes, list[Record]]
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -154,9 +157,13 @@ def export(
         for stream, records in streams.items()
     ]
     bundle = _Bundle("refold-bundle", VERSION, run_id, size, found.root.hex(), packed, record)
-    data = _encode(bundle) + b"\n"
-    if len(data) > MAX_BUNDLE_BYTES:
-        raise InvalidInput(f"the bundle has {len(data):,} bytes; the limit is {MAX_BUNDLE_BYTES:,}")
+    return _bounded(_encode(bundle) + b"\n")
+
+
+def _bounded(data: bytes) -> bytes:
+    if len(data) > MAX_BUNDLE_BYTES or sum(map(data.count, b",[{")) > MAX_MARKS:
+        limits = f"{MAX_BUNDLE_BYTES:,} bytes or {MAX_MARKS:,} commas and opening brackets"
+        raise InvalidInput(f"the bundle is over the limit of {limits}")
     return data
 
 
@@ -190,7 +197,7 @@ def _check_shape(streams: Streams) -> None:
 
 def examine(data: bytes, trusted: Anchor | None) -> tuple[BundleVerdict, Bundled]:
     """The verdict on a bundle, and a reader of its streams if it is sound."""
-    bundle = read_document(data, _Bundle, "bundle", MAX_BUNDLE_BYTES)
+    bundle = read_document(_bounded(data), _Bundle, "bundle")
     run_id, anchor = bundle.run_id, Anchor(bundle.size, bytes.fromhex(bundle.root))
     try:
         if trusted is not None and trusted.size != anchor.size:
@@ -203,8 +210,9 @@ def examine(data: bytes, trusted: Anchor | None) -> tuple[BundleVerdict, Bundled
             raise DamagedLog("it repeats a stream, or names another root than the anchor")
         _check_shape(streams)
         reader = Bundled(streams)
-        if reader.record(run_id, reader.read) != bundle.record:
-            raise DamagedLog("its replay record does not follow from its events")
+        if (derived := reader.record(run_id, reader.read)) != bundle.record:
+            field, *_ = first_difference(bundle.record, derived, "record")
+            raise DamagedLog(f"{field} does not follow from its events")
     except Exception as error:  # forged events can trip the fold in any way
         return BundleVerdict(False, run_id, problem=describe(error)), Bundled({})
     records, status = sum(map(len, streams.values())), bundle.record["status"]

@@ -21,9 +21,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_document(data: bytes | str, kind: type[D], name: str, limit: int) -> D:
-    if len(data) > limit:
-        raise InvalidInput(f"this is no {name}: it is over the limit of {limit:,} bytes")
+def read_document(data: bytes | str, kind: type[D], name: str) -> D:
     try:
         found = json.loads(data, object_pairs_hook=_object)
         if not isinstance(found, dict) or found.get("format") != f"refold-{name}":

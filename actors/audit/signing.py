@@ -62,7 +62,9 @@ def read_anchor(text: bytes | str | None, key: bytes | None = None) -> Anchor | 
         if key is not None:
             raise InvalidInput("a key checks the signature of an anchor, so give the anchor too")
         return None
-    file = read_document(text, _AnchorFile, "anchor", MAX_ANCHOR_BYTES)
+    if len(text) > MAX_ANCHOR_BYTES:
+        raise InvalidInput(f"this is no anchor: it is over the limit of {MAX_ANCHOR_BYTES:,} bytes")
+    file = read_document(text, _AnchorFile, "anchor")
     anchor = Anchor(file.size, bytes.fromhex(file.root))
     if key is not None:
         public_key = load_key(key, private=False)

@@ -2,34 +2,31 @@ import asyncio
 
 import pytest
 
-from refold import AlreadyDecided, InvalidInput, NotFound, Runtime
+from refold import AlreadyDecided, Compaction, InvalidInput, NotFound, Runtime, audit
 from refold.testing import FunctionModel, ScriptedModel
 from tests.actors.audit.shop import Shop, Total, boss_of, parrot
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "log"
+from tests.support import calling, scripted, tags
 
 
 def started(log, run_id):
     return [e.event for e in log.events(run_id) if e.event.tag == "step_started"]
 
 
-def test_neither_branch_sees_the_others_later_turns(path):
+@pytest.mark.both_back_ends
+def test_neither_branch_sees_the_others_later_turns(location):
     agent = parrot()
-    with Runtime(path, [agent]) as rt:
+    with Runtime(location, [agent]) as rt:
         first, *_ = [rt.run(agent, word, thread="main") for word in ("one", "two", "three")]
         assert rt.get(first.run_id).fork(0, thread="side").wait().output == "one"
         assert rt.run(agent, "left", thread="side").output == "one left"
-    with Runtime(path, [agent]) as rt:
+    with Runtime(location, [agent]) as rt:
         assert rt.run(agent, "four", thread="main").output == "one two three four"
         assert rt.run(agent, "right", thread="side").output == "one left right"
 
 
-def test_a_fork_shares_its_prefix_by_reference_and_asks_the_same_request(path):
+def test_a_fork_shares_its_prefix_by_reference_and_asks_the_same_request(location):
     shop = Shop()
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         rt.run(shop.agent, "an earlier turn", thread="t")
         source = rt.run(shop.agent, "a needle", thread="t")
         fork = rt.get(source.run_id).fork(2).wait()
@@ -41,10 +38,10 @@ def test_a_fork_shares_its_prefix_by_reference_and_asks_the_same_request(path):
     assert len(shop.paid) == 2
 
 
-def test_a_fork_takes_another_prompt_model_and_result(path):
+def test_a_fork_takes_another_prompt_model_and_result(location):
     shop, seen = Shop(), []
     other = FunctionModel(lambda request: seen.append(request) or "Sorry.")
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         source = rt.start(shop.agent, "Refund A7")
         source.wait()
         fork = source.fork(1, prompt="Be stern.", model=other, results={"lookup": {"cents": 0}})
@@ -53,9 +50,9 @@ def test_a_fork_takes_another_prompt_model_and_result(path):
     assert (seen[0].prompt, seen[0].messages[-1].text) == ("Be stern.", '{"cents":0}')
 
 
-def test_a_fork_just_before_an_approved_call_asks_again(path):
+def test_a_fork_just_before_an_approved_call_asks_again(location):
     shop = Shop(approval=True)
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         source = rt.start(shop.agent, "Refund A7")
         rt.approve(source.wait().pending[0].id, by="bo")
         source.wait()
@@ -63,15 +60,15 @@ def test_a_fork_just_before_an_approved_call_asks_again(path):
     assert (item.kind, shop.paid) == ("approval", ["A7"])
 
 
-def test_p2_a_fork_repeats_an_effect_only_when_asked_even_after_a_restart(path):
+def test_p2_a_fork_repeats_an_effect_only_when_asked_even_after_a_restart(location):
     shop = Shop()
-    with Runtime(path, [shop.agent]) as rt:
+    with Runtime(location, [shop.agent]) as rt:
         source = rt.get(rt.run(shop.agent, "Refund A7").run_id)
         waiting = source.fork(0, prompt="Be stern.").wait()
         (item,) = waiting.pending
         assert (item.tool, shop.paid) == ("refund", ["A7"])
         assert "may repeat an effect" in item.reason
-    with Runtime(path, [shop.agent]) as rt:
+    with Runtime(location, [shop.agent]) as rt:
         rt.approve(item.id, by="bo")
         assert rt.get(waiting.run_id).wait().status == "completed"
         assert (len(shop.paid), shop.requests[-1].prompt) == (2, "Be stern.")
@@ -79,18 +76,18 @@ def test_p2_a_fork_repeats_an_effect_only_when_asked_even_after_a_restart(path):
     assert len(shop.paid) == 3
 
 
-def test_p2_the_sub_agents_of_a_fork_ask_too(path):
+def test_p2_the_sub_agents_of_a_fork_ask_too(location):
     shop = Shop()
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         source = rt.start(boss_of(shop.agent), "go")
         source.wait()
         (item,) = source.fork(0).wait().pending
     assert (item.tool, shop.paid) == ("refund", ["A7"])
 
 
-def test_a_fork_of_a_fork_keeps_what_was_in_force_at_its_step(path):
+def test_a_fork_of_a_fork_keeps_what_was_in_force_at_its_step(location):
     shop = Shop()
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         source = rt.start(shop.agent, "Refund A7")
         source.wait()
         fork = source.fork(2, prompt="Be stern.")
@@ -101,9 +98,25 @@ def test_a_fork_of_a_fork_keeps_what_was_in_force_at_its_step(path):
         assert shop.requests[-1].prompt == "Be kind and brief."
 
 
-def test_a_fork_with_a_name_is_made_once(path):
+def test_p4_a_fork_of_a_compacted_and_handed_off_thread_goes_on_after_a_restart(location):
+    seen = []
+    second = parrot(seen, "second", compaction=Compaction(tokens=20, keep=1))
+    first = scripted(calling("transfer_to_second"), name="first", handoffs=[second])
+    with Runtime(location) as rt:
+        for turn in range(4):
+            source = rt.run(first, f"this is turn {turn}, and a long one", thread="t")
+        assert "compacted" in tags(rt.log, source.run_id)
+        assert rt.get(source.run_id).fork(0, thread="side").wait().agent == "second"
+    with Runtime(location) as rt:
+        for thread in ("t", "side"):
+            rt.run(first, "and then", thread=thread)
+    assert list(seen[-1].messages) == list(seen[-2].messages)
+    assert audit.replay_all(location).ok
+
+
+def test_a_fork_with_a_name_is_made_once(location):
     async def main():
-        async with Runtime(path) as rt:
+        async with Runtime(location) as rt:
             source = await rt.astart(parrot(), "one")
             await source
             forks = [await source.afork(0, run_id="what-if") for _ in range(2)]
@@ -129,8 +142,8 @@ def test_a_fork_with_a_name_is_made_once(path):
         (1, {"promt": "x"}, InvalidInput, "no option 'promt'"),
     ],
 )
-def test_a_bad_fork_is_refused_and_writes_nothing(path, at, options, error, message):
-    with Runtime(path) as rt:
+def test_a_bad_fork_is_refused_and_writes_nothing(location, at, options, error, message):
+    with Runtime(location) as rt:
         source = rt.start(Shop().agent, "Refund A7", thread="t")
         source.wait()
         size = rt.log.size()
@@ -139,12 +152,12 @@ def test_a_bad_fork_is_refused_and_writes_nothing(path, at, options, error, mess
         assert rt.log.size() == size
 
 
-def test_a_fork_made_without_the_code_waits_for_a_runtime_that_has_it(path):
+def test_a_fork_made_without_the_code_waits_for_a_runtime_that_has_it(location):
     shop = Shop(fallbacks=[ScriptedModel(["", "", "Spare."], "testing:spare")])
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         source = rt.run(shop.agent, "Refund A7")
-    with Runtime(path) as rt:
+    with Runtime(location) as rt:
         fork = rt.get(source.run_id).fork(2, model="testing:spare")
         assert fork.wait().pending[0].kind == "blocked"
-    with Runtime(path, [shop.agent]) as rt:
+    with Runtime(location, [shop.agent]) as rt:
         assert rt.get(fork.run_id).wait().output == "Spare."

@@ -50,6 +50,7 @@ def test_p2_a_backup_from_any_moment_repeats_no_effect(new_location, monkeypatch
     }
 
 
+@pytest.mark.both_back_ends
 def test_p2_a_restored_approval_is_asked_for_again_with_a_warning(new_location):
     shop, location, copies = Shop(approval=True), new_location(), [new_location(), new_location()]
     with Runtime(location) as rt:

@@ -98,7 +98,7 @@ def test_p6_any_changed_byte_of_a_bundle_fails(exported, data):
         (lambda b: b["streams"][0]["records"].reverse(), "not in the anchored log"),
         (lambda b: b["streams"].pop(), "lacks the agent definition"),
         (lambda b: b["streams"].append(b["streams"][0]), "repeats a stream"),
-        (lambda b: b["record"].update(phase="failed"), "does not follow from its events"),
+        (lambda b: b["record"].update(phase="failed"), "record.phase does not follow"),
         (lambda b: b.update(size=b["size"] + 1), "exported against this anchor"),
     ],
 )
@@ -144,6 +144,8 @@ def test_a_bundle_is_bounded_and_unambiguous(exported, monkeypatch):
     for data in (long_proof, huge, b'{"record":{},' + bundle[1:]):
         with pytest.raises(InvalidInput):
             audit.verify_bundle(data)
+    with pytest.raises(InvalidInput, match="over the limit"):
+        audit.verify_bundle(b"[" + b"{}," * 8_000_000 + b"{}]")
     monkeypatch.setattr(bundles, "MAX_BUNDLE_BYTES", 100)
     with pytest.raises(InvalidInput, match="over the limit"):
         audit.verify_bundle(bundle)

@@ -18,13 +18,21 @@ from refold import (
     tool,
 )
 from refold.actors.audit.erasing import Eraser, Wanted
+from tests.actors.audit.forging import records_of
 from tests.actors.audit.shop import Shop, boss_of, parrot
 from tests.support import Gate, calling, result_texts, scripted
 
+pytestmark = pytest.mark.both_back_ends
+
 
 def in_files(location, text):
-    files = (path for path in Path(location).rglob("*") if path.is_file())
-    return any(text.encode() in path.read_bytes() for path in files if "lock" not in path.name)
+    """A database's files are its server's, so there this looks at all that it will hand out."""
+    if "://" in location:
+        with open_log(location) as log:
+            return text in repr((records_of(location), rows(log)))
+    # Opening a file that this process has locked would drop the lock; those hold no data.
+    files = (p for p in Path(location).rglob("*") if p.is_file() and p.stat().st_size)
+    return any(text.encode() in path.read_bytes() for path in files if path.name != "lock.mdb")
 
 
 def rows(log):

@@ -134,6 +134,17 @@ def test_a_run_that_is_being_driven_replays_as_far_as_it_has_come(rt):
     assert (replay.status, replay.steps) == ("same", 1)
 
 
+def test_p5_a_tools_error_is_reused_as_recorded_wherever_its_source_has_moved(rt):
+    def agent(blank_lines):
+        names = {}
+        exec("\n" * blank_lines + "def find() -> str: raise ValueError('no such order')", names)
+        return scripted(calling("find"), "Sorry.", tools=[names["find"]])
+
+    run_id = rt.run(agent(0), "go").run_id
+    assert audit.replay(rt.log, run_id, agent=agent(40)).status == "same"
+    assert rt.log.request(run_id, 1).messages[-1].text == "no such order"
+
+
 def without(tag):
     def change(record):
         events = [event for event in json.loads(record.body) if event["type"] != tag]
