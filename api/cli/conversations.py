@@ -33,10 +33,16 @@ def conversation_of(log: Log, name: str, runs: Iterable[RunSummary]) -> Conversa
     states = (own_state(log, run.run_id) for run in runs)
     for state in sorted(states, key=lambda state: state.start.ticket or 0):
         definition = state.origin.definition
-        if definition.prompt.text not in ("", prompt) and not (definition.imported and messages):
-            prompt = definition.prompt.text
+        text, said = definition.prompt.text, state.messages
+        if state.start.fork is not None:  # it opens its thread with all that it inherited
+            fork = log._state(state.id, log._loader)
+            said = [*fork.history.head, *fork.history.tail]
+            if fork.variant is not None and fork.variant.prompt is not None:
+                text = fork.variant.prompt
+        if text not in ("", prompt) and not (definition.imported and messages):
+            prompt = text
             messages.append({"role": "system", "content": prompt})
-        messages += chats_of(state.messages)
+        messages += chats_of(said)
         for agent in (state.origin, state.agent):
             tools = _merged(tools, declared_tools(agent.definition))
     return Conversation(name, messages, tools)

@@ -22,10 +22,11 @@ from refold.cli.conversations import Conversation, conversation_of, thread_runs
 from refold.cli.json_file import read_values
 from refold.cli.lookup import all_runs
 from refold.events.codec import storable
-from refold.events.errors import InvalidInput, RefoldError
+from refold.events.errors import InvalidInput, NotFound, RefoldError
 from refold.events.ids import RunId, derive
 from refold.events.run import ModelReplied, Reason, RunStarted, ToolFinished
 from refold.events.values import plain
+from refold.projections.loading import RunErased
 from refold.projections.log import Log
 from refold.providers.recorded import RECORDING_ENDS, Recording, recorded_agent
 from refold.providers.transcripts import Turn, prompt_of, turns_of
@@ -41,12 +42,15 @@ class Plan(Struct, frozen=True):
     turns: dict[RunId, Turn]
     resumed_as: str | None = None
     """The name of the agent, if an import was cut off in the first of these turns."""
+    erased: bool = False
 
 
 class Report(Struct):
     conversations: int = 0
     unchanged: int = 0
     """Of those, how many the log held already."""
+    erased: int = 0
+    """And how many it has erased. They are not brought back."""
     runs: int = 0
 
 
@@ -78,7 +82,8 @@ class Import:
                     self._agent(plan, Recording())
                     _check_storable(plan.turns.values())
             self.report.conversations += 1
-            self.report.unchanged += not plan.turns
+            self.report.unchanged += not (plan.turns or plan.erased)
+            self.report.erased += plan.erased
             if plan.resumed_as:
                 self._resumed.append(plan)
             elif plan.turns:
@@ -121,6 +126,8 @@ class Import:
             RunId.of(derive("imported run", self._account, thread, number)): turn
             for number, turn in enumerate(turns_of(chats, start), len(done))
         }
+        if log and turns and _was_erased(log, next(iter(turns))):
+            return Plan(conversation, {}, erased=True)
         return Plan(conversation, turns, going.agent if going and turns else None)
 
     def _agent(self, plan: Plan, recording: Recording) -> Agent:
@@ -196,6 +203,14 @@ def _check_agreement(given: Conversation, logged: Conversation) -> None:
         raise InvalidInput(
             f"the log has a thread {given.id!r} that differs in {what}: give this one another id"
         )
+
+
+def _was_erased(log: Log, run_id: RunId) -> bool:
+    try:
+        log.events(run_id)
+    except NotFound as missing:
+        return isinstance(missing, RunErased)
+    return False
 
 
 def _check_storable(turns: Iterable[Turn]) -> None:

@@ -114,4 +114,5 @@ def _tell_recovery(log: Log, run_id: RunId, tell: Tell) -> None:
             case OutcomeUnknown():
                 tell("refold", "the refund's outcome is unknown, so it is not repeated", "blue")
             case Decided(by="reconciler", content=content):
-                tell("reconciler", f"asks the bank: {content or 'nothing was paid'}", "magenta")
+                answer = content or "nothing was paid"
+                tell("reconciler", f"asks the bank, which says: {answer}", "magenta")

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 
 import click
 
+from refold.audit import export_bundle
 from refold.cli.conversations import conversation_of, conversations
 from refold.cli.lookup import find_run
 from refold.cli.options import account_option, json_option, log_option
@@ -55,20 +55,19 @@ def command(
         raise click.UsageError("--history and --anchor are for bundles, not for --format.")
     with open_log(location, account=account) as log:
         if run is not None and form is None:
-            bundle = import_module("refold.audit").export_bundle
-            published = anchor.read_bytes() if anchor else None
-            with progress("Exporting") as show:
-                pieces: Iterable[bytes] = [
-                    bundle(
-                        log, find_run(log, run), history=history, anchor=published, progress=show
-                    )
-                ]
+            pieces: Iterable[bytes] = [_bundle(log, run, history, anchor)]
         else:
             pieces = _lines(log, run, thread)
         if output is None:
             sys.stdout.buffer.writelines(pieces)
         else:
             write_file(output, pieces)
+
+
+def _bundle(log: Log, run: str, history: bool, anchor: Path | None) -> bytes:
+    run_id, published = find_run(log, run), anchor.read_bytes() if anchor else None
+    with progress("Exporting") as show:
+        return export_bundle(log, run_id, history=history, anchor=published, progress=show)
 
 
 def _lines(log: Log, run: str | None, thread: str | None) -> Iterable[bytes]:

@@ -48,11 +48,14 @@ def command(file: IO[bytes], location: str, account: str | None, as_json: bool) 
             stack.enter_context(closing(open_store(location, create=True)))
             log = stack.enter_context(open_log(location))
         report, done = job.report, count(1)
-        new = report.conversations - report.unchanged
+        new = report.conversations - report.unchanged - report.erased
         with progress("Importing") as show:
             asyncio.run(job.run(location, log, lambda: show(next(done), new)))
     if as_json:
         print_json(report)
     else:
         held = f" The log already held {report.unchanged:,}." if report.unchanged else ""
-        print(f"Imported {counted(new, 'conversation')} as {counted(report.runs, 'run')}.{held}")
+        if report.erased:
+            held += f" Left out {report.erased:,} that it has erased."
+        runs = counted(report.runs, "run")
+        click.echo(f"Imported {counted(new, 'conversation')} as {runs}.{held}")

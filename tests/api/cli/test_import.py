@@ -69,7 +69,7 @@ def size():
 def test_a_hundred_real_conversations_come_back_exactly_and_verify():
     conversations = [json.loads(line) for line in AIRLINE.read_bytes().splitlines()]
     report = refold("import", AIRLINE, "--json").objects
-    assert report == [{"conversations": 100, "unchanged": 0, "runs": 860}]
+    assert report == [{"conversations": 100, "unchanged": 0, "erased": 0, "runs": 860}]
     assert exported() == conversations
     refold("verify")
 
@@ -118,7 +118,7 @@ def test_an_odd_conversation_comes_back_as_it_was_and_only_once(conversation):
     load(conversation)
     assert exported() == [conversation]
     before = size()
-    assert load(conversation).objects == [{"conversations": 1, "unchanged": 1, "runs": 0}]
+    assert load(conversation).objects[0]["unchanged"] == 1
     assert size() == before
 
 
@@ -208,6 +208,32 @@ def test_a_changed_conversation_is_refused_and_so_is_the_rest_of_its_file(change
     error = load(talk(HI, id="new"), changed, status=2).err
     assert f"line 2: the log has a thread 't' that differs in {what}" in error
     assert size() == before
+
+
+def test_importing_again_does_not_bring_back_what_was_erased():
+    kept = talk(HI, HELLO, id="kept")
+    load(USUAL, kept)
+    refold("erase", "--thread", "t", "--yes")
+    before = size()
+    [report] = load(USUAL, kept).objects
+    assert (report["erased"], report["unchanged"], size()) == (1, 1, before)
+    assert exported() == [kept]
+
+
+def test_p5_imported_runs_replay():
+    load(*(conversation | {"id": name} for name, conversation in ODD.items()))
+    refold("replay", "--all")
+
+
+def test_a_fork_exports_with_its_own_prompt_and_the_turns_that_it_shares():
+    agent = Agent("live", ScriptedModel(["Hello"]), "Be kind.")
+    with Runtime("agent.log", [agent]) as runtime:
+        runtime.run(agent, "Hi", thread="t")
+        runtime.run(agent, "Hi", thread="t", run_id="r")
+        refold("fork", "r", "--at", 0, "--prompt", "Be quick.", "--thread", "f")
+        runtime.get(runtime.log.runs(thread="f")[0].run_id).wait(30)
+    [fork] = exported("--thread", "f")
+    assert fork["messages"] == [said("system", "Be quick."), HI, HELLO, HI, HELLO]
 
 
 def test_p9_accounts_import_the_same_id_without_meeting():

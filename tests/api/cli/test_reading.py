@@ -123,3 +123,15 @@ def test_an_error_is_one_line_without_the_password_of_a_url(host):
 
 def test_the_log_can_come_from_the_environment(host):
     assert "no log at elsewhere" in refold("runs", env={"REFOLD_LOG": "elsewhere"}, status=2).err
+
+
+def test_p6_an_exported_bundle_verifies_and_replays_without_its_log(host, tmp_path):
+    host.run(support, "visit", thread="t")
+    host.run(support, "visit", thread="t", run_id="r")
+    (tmp_path / "anchor").write_text(refold("anchor").out)
+    host.run(support, "later")
+    refold("export", "r", "--history", "--anchor", "anchor", "-o", "bundle")
+    (tmp_path / "piped").write_text(refold("export", "r").out)
+    refold("verify", "bundle", "--anchor", "anchor", "--log", "nowhere")
+    refold("verify", "piped", "--log", "nowhere")
+    refold("replay", "--bundle", "bundle", "--log", "nowhere")
