@@ -67,6 +67,8 @@ class ReplayRecord(Struct, frozen=True, kw_only=True):
     """The turn whose history this one was given."""
     parent_turn_id: RunId | None = None
     fork: ev.Fork | None = None
+    imported: bool = False
+    """It re-enacts a transcript that was made elsewhere, so its tools did not run here."""
     interactions: tuple[parts.Interaction, ...] = ()
     outbox: tuple[Delivery, ...] = ()
 
@@ -160,6 +162,7 @@ def record_of(
         previous_turn_id=state.previous,
         parent_turn_id=start.parent.run_id if start.parent else None,
         fork=start.fork,
+        imported=state.origin.definition.imported,
         interactions=tuple(map(commands.interaction, asked)),
         outbox=tuple(each.row for each in sent),
     )

@@ -331,3 +331,17 @@ def test_p9_there_is_no_record_of_another_accounts_run_or_from_before_its_start(
         rt.log.for_account("other").record(run_id)
     with pytest.raises(NotFound, match="starts at position"):
         rt.log.record(run_id, at=1)
+
+
+def test_a_blocked_run_says_why_and_who_gave_it_up(location):
+    with Runtime(location) as rt:
+        result = rt.run(scripted(calling("count", name="a"), tools=[count]), "Go")
+    with Runtime(location, [scripted()]) as rt:
+        rt.approve(result.pending[0].id, by="bo")
+        [blocked] = rt.get(result.run_id).wait().pending
+        rt.settle(blocked.id, by="cy", error="the tool is gone")
+        rt.get(result.run_id).wait()
+        record = rt.log.record(result.run_id)
+    last = record.interactions[-1]
+    assert (last.act, last.item.reason, last.by) == (None, "the code has no tool 'count'", "cy")
+    assert (record.phase, outcomes(record)[0].code) == ("failed", "run_ended")

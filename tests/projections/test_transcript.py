@@ -1,7 +1,7 @@
 from uuid import uuid4
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 from refold import Runtime
 from refold.projections import transcript
@@ -27,6 +27,9 @@ def assert_as_the_fold_has_it(log, run_id):
 
 @settings(max_examples=40)
 @given(stories, stories)
+@example(  # a message sent while the run waits, and then every kind of call
+    Story([Reply(calls=CALLS[4:5])], [6], False, False), Story([Reply(calls=CALLS)], [], True, True)
+)
 def test_p4_the_transcript_is_the_folds_at_every_position(rt, first, second):
     thread = str(uuid4())
     for story in (first, second):

@@ -85,6 +85,7 @@ def _turn(record: ReplayRecord) -> Iterator[Row]:
         "after turn": record.previous_turn_id,
         "parent": record.parent_turn_id,
         "fork of": record.fork and f"{record.fork.source}, from u{record.fork.step + 1} on",
+        "imported": record.imported and "from a transcript: no model or tool ran here",
         "effort": record.effort,
         "versions": ", ".join(f"{v.kind} {v.key} {v.version}" for v in record.workflow_versions),
         "plan": record.plan_hash,
@@ -176,6 +177,8 @@ def _tasks(record: ReplayRecord) -> Iterator[Row]:
 
 
 def _unsettled(record: ReplayRecord) -> Iterator[Row]:
+    if record.status in ("running", "waiting"):
+        yield "turn", "has not ended"
     for each in record.interactions:
         if each.status == "active":
             item = each.item
@@ -184,6 +187,8 @@ def _unsettled(record: ReplayRecord) -> Iterator[Row]:
     for done in record.command_outcomes:
         if isinstance(done.outcome, parts.InProgress | parts.NotStarted):
             yield done.outcome.kind.replace("_", " "), done.command_ref.command_id
+        if done.sub_run is not None:
+            yield "see also", f"the record of the sub-agent's turn {done.sub_run}"
     for row in record.outbox:
         if row.status in ("pending", "dispatching"):
             yield row.status, f"{row.outbox_id} to {row.destination}"
