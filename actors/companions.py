@@ -8,6 +8,7 @@ from refold.events import run as ev
 from refold.events.ids import RunId
 from refold.events.outbox import DeliveryQueued
 from refold.events.shared import CaseChanged, TurnEnded, TurnQueued
+from refold.projections.effects import revises_case
 from refold.projections.outbox import begin_delivery, delivery_rows
 from refold.projections.state import RunState
 from refold.projections.turns import (
@@ -91,10 +92,7 @@ def effects(state: RunState, event: ev.ToolFinished | ev.Decided, time: int) -> 
         _enqueue(DeliveryQueued(*place, number, each.destination, each.payload, account), time)
         for number, each in enumerate(changes.outbox)
     ]
-    # An effect that was settled afterwards is a revision even if nobody says what it changed,
-    # so that approvals which were given without knowing of it are asked for again.
-    settled = isinstance(event, ev.Decided) and event.choice == "result"
-    if case is not None and (changes.case or settled):
+    if case is not None and revises_case(event):
         changed = CaseChanged(case.workflow, case.case_id, changes.case, *place, account)
         stream = case_stream(account, case.workflow, case.case_id)
         appends.append(Append(stream, case.expected_revision, time, codec.encode([changed])))

@@ -8,9 +8,10 @@ from weakref import WeakValueDictionary
 
 from refold.actors.courier import Courier
 from refold.actors.logs import log_failure
+from refold.actors.mailbox import Command
 from refold.actors.recovery import retry_blocked, retry_stuck, set_aside
 from refold.actors.restoring import note_restore
-from refold.actors.run import Command, RunActor
+from refold.actors.run import RunActor
 from refold.actors.services import Services
 from refold.actors.watchers import News, Watchers
 from refold.agents.agent import Agent
@@ -112,23 +113,25 @@ class Dispatcher:
         self._contexts.pop(run_id, None)
         self.services.catalog.unbind(run_id)
 
-    def _spawn(self, run_id: RunId) -> RunActor:
+    def _spawn(self, run_id: RunId, *, summoned: bool = False) -> RunActor:
         context = self._contexts.get(run_id, self._host_context).copy()
-        actor = self.actors[run_id] = RunActor(self, run_id, context)
+        actor = self.actors[run_id] = RunActor(self, run_id, context, summoned)
         return actor
 
     # What actors ask and report
 
-    def may_drive(self, actor: RunActor, state: RunState) -> bool:
+    async def may_drive(self, actor: RunActor, state: RunState) -> bool:
         """Whether a run wants a driver and this runtime can be it. If so, it has a slot."""
-        services = self.services
+        services, agent, ends = self.services, state.start.agent, state.stop or state.ending
         if self.pausing or not state.wants_driver(services.now()):
             return False
         # Ending needs no code, so a run whose agent is gone for good can still be cancelled.
-        if state.start.agent not in services.catalog.agents and not actor.orphaned:
+        if agent not in services.catalog.agents and (
+            not ends or await services.io.run(services.store.served, agent)
+        ):
             return False
         if actor not in self._slots:
-            if self._backlog or len(self._slots) >= self._max_active:
+            if not ends and (self._backlog or len(self._slots) >= self._max_active):
                 self._backlog = True
                 return False
             self._slots.add(actor)
@@ -160,7 +163,9 @@ class Dispatcher:
         services.observe(lambda each: each.left(run_id))
         news: News = error
         if error is not None:
-            if actor.accountable and (aside := set_aside(services, run_id.bytes, error)):
+            if (actor.summoned or actor.holding) and (
+                aside := set_aside(services, run_id.bytes, error)
+            ):
                 aside.add_done_callback(lambda _: self.watchers.announce(run_id, None))
                 news = None
         elif journal is not None and not journal.staged:
@@ -168,6 +173,8 @@ class Dispatcher:
             if state.finished:
                 news = result_of(state)
                 self._forget(run_id)
+            elif had_slot and state.waiting_on == "decision" and not state.live_children:
+                news = result_of(state)
             if state.start.ticket is not None or not state.finished:
                 services.shelf.put(state, journal.seq)
             if state.status == "running" and not had_slot:
@@ -182,12 +189,17 @@ class Dispatcher:
         self._nudged.set()
 
     async def _keep_polling(self) -> None:
-        while True:
-            timer = self.services.loop.call_later(POLL_SECONDS, self.nudge)
-            await self._nudged.wait()
-            timer.cancel()
-            self._nudged.clear()
-            await self._poll_safely()
+        try:
+            while True:
+                timer = self.services.loop.call_later(POLL_SECONDS, self.nudge)
+                await self._nudged.wait()
+                timer.cancel()
+                self._nudged.clear()
+                await self._poll_safely()
+        finally:
+            if not self.cutting_off:  # the host is ending its loop without closing us
+                self.pausing = self.cutting_off = self.closed = True
+                self.services.let_go()
 
     async def _poll_safely(self) -> None:
         try:
@@ -201,7 +213,7 @@ class Dispatcher:
         queues, now = list(services.catalog.agents), services.now()
         # Runs that have an actor but no claim yet are still listed as due.
         unclaimed = sum(not actor.holding for actor in self.actors.values())
-        limit = self._max_active - len(self._slots) + unclaimed + 1
+        limit = max(0, self._max_active - len(self._slots)) + unclaimed + 1
         due, poked, size = await services.io.run(
             lambda: (store.due(queues, now, limit), store.poked(), store.size())
         )
@@ -219,9 +231,7 @@ class Dispatcher:
                 self._backlog = True
                 break
             self._keep(run_id, self._contexts.get(run_id, self._host_context))
-            actor = self._spawn(run_id)
-            actor.summoned = True
-            self._slots.add(actor)
+            self._slots.add(self._spawn(run_id, summoned=True))
         else:
             self._backlog = len(due) == limit and not self.draining
         if not self.pausing:
@@ -281,7 +291,7 @@ class Dispatcher:
 
     async def _drain(self, seconds: float) -> None:
         for actor in list(self.actors.values()):
-            actor.notice_closing()
+            actor.actor_ref.tell(None)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._poll_safely()

@@ -167,7 +167,7 @@ async def _hand_off(scope: RunScope, state: RunState) -> Findings:
 
 async def _delegate(scope: RunScope, state: RunState) -> Findings:
     """Start a child run, with what is left of this run's budget."""
-    call, services, budget = state.calls[state.answered], scope.services, state.budget
+    call, services = state.calls[state.answered], scope.services
     tool = scope.tool(state, call)
     if tool is None or tool.agent is None:
         return [ev.CodeMissing("tool", call.proposal.name)]
@@ -176,9 +176,8 @@ async def _delegate(scope: RunScope, state: RunState) -> Findings:
         state.id,
         state.start.agent,
         1 + (state.start.parent.depth if state.start.parent else 0),
-        None if budget.tokens is None else budget.tokens - state.usage.total_tokens,
-        None if budget.cost is None else budget.cost - state.cost,
-        budget.deadline,
+        *state.allowance(call.tool is not None and call.tool.background),
+        state.budget.deadline,
         state.forbid,
         state.caution,
     )

@@ -49,7 +49,16 @@ class Journal:
         return journal
 
     @classmethod
-    def new_turn(
+    async def start(cls, services: Services, run_id: RunId, start: ev.RunStarted) -> "Journal":
+        time = services.now()
+        if start.thread is not None:
+            return await services.io.run(cls._new_turn, services, run_id, start, start.thread, time)
+        if start.fork is not None:
+            return await services.io.run(cls.new, services, run_id, start, time)
+        return cls.new(services, run_id, start, time)
+
+    @classmethod
+    def _new_turn(
         cls, services: Services, run_id: RunId, start: ev.RunStarted, thread: str, time: int
     ) -> "Journal":
         """Blocks. A new run with its place in its thread's queue."""

@@ -121,12 +121,13 @@ class Services:
 
     async def close(self) -> None:
         await self.catalog.close()
+        await self.io.run(self.let_go)
+
+    def let_go(self) -> None:
+        """Blocks. End the threads, and leave whatever is still held to other processes."""
         try:
-            await self.io.run(self._close_store)
+            self.writer.close()
+            self.store.close()
         finally:
             self.pool.close()
             self.io.close()
-
-    def _close_store(self) -> None:
-        self.writer.close()
-        self.store.close()

@@ -11,6 +11,7 @@ from refold.events.messages import Message
 from refold.events.run import CaseRef, Changes, Enqueued, Update
 from refold.events.values import plain
 from refold.projections.builtin import read_key
+from refold.projections.effects import idempotency_key
 from refold.projections.history import Messages
 from refold.projections.keys import Case, StateKey, Trail, tried, update_of, value_of
 from refold.projections.state import Call, RunState
@@ -215,7 +216,7 @@ class ToolContext(RunContext[D]):
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt of this call, and different for every other call."""
-        return str(derive("call", self.run_id, self._state.steps - 1, self._call.index))
+        return idempotency_key(self.run_id, self._state.steps - 1, self._call.index)
 
     @property
     def case(self) -> OpenCase[Any, Any]:

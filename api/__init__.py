@@ -15,10 +15,13 @@ from refold.events.errors import AlreadyDecided, InvalidInput, NotFound, RefoldE
 from refold.events.ids import RunId, StepId
 from refold.events.messages import File, Image, Message, Text, ToolResult, Usage
 from refold.events.requests import Completion, Request, Settings, TextDelta
+from refold.projections.graph import ExecutionGraph, RunTelemetry, ToolCallRecord
 from refold.projections.keys import Case, Merge, Scope, StateKey
 from refold.projections.log import Log, open_log
 from refold.projections.outbox import Delivery
+from refold.projections.record import ReplayRecord
 from refold.projections.results import RunResult
+from refold.projections.sequences import SequenceDiff
 from refold.projections.state import PendingItem
 from refold.store.interface import DamagedLog, StoreError
 
@@ -32,6 +35,7 @@ __all__ = [
     "Completion",
     "DamagedLog",
     "Delivery",
+    "ExecutionGraph",
     "File",
     "Image",
     "InvalidInput",
@@ -48,15 +52,18 @@ __all__ = [
     "ProposedCall",
     "RefoldError",
     "Refused",
+    "ReplayRecord",
     "Request",
     "Retry",
     "RunContext",
     "RunHandle",
     "RunId",
     "RunResult",
+    "RunTelemetry",
     "Runtime",
     "RuntimeClosed",
     "Scope",
+    "SequenceDiff",
     "Settings",
     "Skip",
     "StateKey",
@@ -67,6 +74,7 @@ __all__ = [
     "Text",
     "TextDelta",
     "Tool",
+    "ToolCallRecord",
     "ToolContext",
     "ToolResult",
     "Undelivered",

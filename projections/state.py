@@ -194,6 +194,9 @@ class Child(Struct, frozen=True):
     agent: str
     prompt: str
     background: bool
+    tokens: int | None
+    cost: float | None
+    """With `tokens`, the part of its parent's budget that is set aside for it while it runs."""
     status: Literal["running"] | Outcome = "running"
 
 
@@ -348,6 +351,17 @@ class RunState(Struct, kw_only=True):
 
     def wants_driver(self, now: int) -> bool:
         return self.status == "running" or (self.alarm is not None and self.alarm <= now)
+
+    def allowance(self, background: bool = False) -> tuple[int | None, float | None]:
+        """The tokens and cost that are neither spent nor set aside. A child that runs beside its
+        parent gets half of them."""
+        tokens, cost, share = self.budget.tokens, self.budget.cost, 2 if background else 1
+        live = [self.children[run_id] for run_id in self.live_children]
+        if tokens is not None:
+            tokens = (tokens - self.usage.total_tokens - sum(c.tokens or 0 for c in live)) // share
+        if cost is not None:
+            cost = (cost - self.cost - sum(child.cost or 0 for child in live)) / share
+        return tokens, cost
 
     @property
     def live_children(self) -> list[RunId]:

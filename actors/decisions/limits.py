@@ -29,6 +29,13 @@ def spent(state: RunState) -> RunEnding | None:
     return None
 
 
+def lent_out(state: RunState) -> bool:
+    """Whether all that is left of the budget is set aside for background tasks."""
+    return bool(state.live_children) and any(
+        left is not None and left <= 0 for left in state.allowance()
+    )
+
+
 def unpriced(state: RunState, model: str) -> RunEnding | None:
     """A cost limit cannot be kept with a model that has no price."""
     if state.budget.cost is None or model in (state.agent.definition.prices or ()):

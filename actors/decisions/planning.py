@@ -107,6 +107,8 @@ def _next_step(state: RunState) -> Next:
         return ev.InboxRead()
     if end := limits.before_step(state):
         return end
+    if state.children and limits.lent_out(state):
+        return _wait(state, "awaiting_tasks")
     if not state.prepared:
         if wanted_agent(state) is not None:
             return Errand.HAND_OFF
@@ -179,7 +181,9 @@ def _overlapping(calls: tuple[Call, ...]) -> Call | None:
 
 def _start(state: RunState, step: Step, call: Call) -> Next:
     if call.tool is not None and call.tool.agent is not None:
-        return limits.spent(state) or Errand.DELEGATE
+        return limits.spent(state) or (
+            _wait(state, "awaiting_tasks") if limits.lent_out(state) else Errand.DELEGATE
+        )
     if call.tool is not None and call.tool.case is not None and not call.opened:
         queued = state.case_turn is not None and not state.case_granted
         return _wait(state, "case") if queued else Errand.OPEN_CASE

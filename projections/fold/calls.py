@@ -140,7 +140,8 @@ def _child_started(state: RunState, event: ev.ChildStarted, sources: Sources) ->
     call = state.calls[event.call]
     if call.tool is None or call.tool.agent is None:
         return
-    child = Child(call.tool.agent, call.prompt, call.tool.background)
+    background = call.tool.background
+    child = Child(call.tool.agent, call.prompt, background, *state.allowance(background))
     state.children = {**state.children, event.run_id: child}
     _note_tool(state, call.index)
     if child.background:

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from refold.events.definitions import Phase
 from refold.events.ids import RunId
-from refold.events.messages import Content, Message, ToolResult, Usage
+from refold.events.messages import Content, Message, Usage
 from refold.events.run import Event, Update
+from refold.projections.entries import result_message
 from refold.projections.history import History
 from refold.projections.keys import Trail, value_of, with_updates
 from refold.projections.state import Recorded, RunState, RunSummary, moment
@@ -132,10 +133,9 @@ def leave_case(state: RunState) -> None:
 def answer(state: RunState, content: Content, is_error: bool) -> None:
     """Give the next call its one result."""
     call = state.calls[state.answered]
-    result = ToolResult(call.proposal.id, call.proposal.name, content, is_error)
-    pinned = call.tool is not None and call.tool.pin and not is_error
-    say(state, Message("tool", (result,), pinned=pinned))
-    change_call(state, call.index, status="answered", result=result)
+    message = result_message(call.proposal, call.tool, content, is_error)
+    say(state, message)
+    change_call(state, call.index, status="answered", result=message.parts[0])
     state.answered += 1
     state.errors = state.errors + 1 if is_error else 0
     if call.status != "unknown":  # an effect that may have happened keeps its case locked

@@ -149,7 +149,7 @@ def _decide_call(state: RunState, index: int, event: ev.Decided) -> None:
 @on(ev.Decided)
 def _decided(state: RunState, event: ev.Decided, sources: Sources) -> None:
     item = _close(state, event.item)
-    state.decisions = {**state.decisions, event.item: event}
+    state.decisions[event.item] = event
     if item.call is None:
         _unblock(state, event)
     else:

@@ -100,6 +100,8 @@ def _resumed(state: RunState, event: ev.RunResumed, sources: Sources) -> None:
     state.driven = True
     if state.step is not None and state.step.intent is not None:
         change_step(state, intent=None, failure=None)
+    if state.compacting is not None:
+        state.compacting, state.compacted_at = None, -1
     for call in state.calls:
         if call.status == "running" and call.tool is not None:
             note = "its process stopped before the result was recorded"

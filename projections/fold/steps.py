@@ -7,6 +7,7 @@ import msgspec
 
 from refold.events import run as ev
 from refold.events.messages import Message, Text, ToolCall
+from refold.projections.entries import reply_message
 from refold.projections.fold.common import (
     Sources,
     change_step,
@@ -93,7 +94,7 @@ def _remember_calls(state: RunState, repeats: int) -> None:
 def _model_replied(state: RunState, event: ev.ModelReplied, sources: Sources) -> None:
     if (step := state.step) is None:
         return
-    reply = Message("assistant", event.parts)
+    reply = reply_message(event)
     say(state, reply)
     spend(state, step.model, event.usage)
     state.errors -= step.failures

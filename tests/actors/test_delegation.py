@@ -120,3 +120,12 @@ def test_a_handoff_to_an_unknown_agent_blocks_until_there_is_one(location):
         assert rt.run(agent, "Go", run_id="run").pending[0].reason == "the code has no agent 'boss'"
     with Runtime(location, [agent, scripted("", "Boss here.", name="boss")]) as rt:
         assert rt.get("run").wait().output == "Boss here."
+
+
+def test_background_tasks_share_one_budget_with_their_parent(rt):
+    spending = Reply(calls=[Call("nothing")], usage=Usage(10, 0))
+    child = scripted(*[spending] * 40, name="child")
+    starting = Reply(calls=[Call("child", {"prompt": "dig"})] * 3)
+    tools = [child.as_tool(background=True)]
+    result = rt.run(scripted(starting, *[spending] * 40, tools=tools, stop=Stop(tokens=320)), "Go")
+    assert (result.reason.code, result.usage.total_tokens) == ("token_budget", 320)

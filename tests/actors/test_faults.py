@@ -206,3 +206,27 @@ def fork_workers(location):
 
 def test_a_forked_worker_is_refused_the_parents_runtime_and_opens_its_own(location):
     assert not in_child(fork_workers, location)
+
+
+def test_p3_a_loop_that_ends_without_closing_its_runtime_leaves_the_runs_to_others(location):
+    async def hang(request):
+        await asyncio.Event().wait()
+
+    async def careless():
+        rt = await Runtime(location).aopen()
+        await rt.astart(Agent("agent", FunctionModel(hang)), "Go", run_id="run")
+
+    asyncio.run(careless())
+    with Runtime(location, [scripted("Done.")]) as rt:
+        assert rt.get("run").wait().output == "Done."
+
+
+def test_a_run_that_waits_for_a_slot_can_be_cancelled(location):
+    gate = Gate()
+    agent = Agent("agent", FunctionModel(lambda request: gate.pass_through() or "Done."))
+    with Runtime(location, max_active=1) as rt:
+        first, second = rt.start(agent, "Go"), rt.start(agent, "Go")
+        second.cancel()
+        assert second.wait().status == "aborted"
+        gate.open()
+        assert first.wait().output == "Done."
