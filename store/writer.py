@@ -38,8 +38,8 @@ class Writer:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[int] = loop.create_future()
         with self._lock:
-            if self._closed:
-                future.set_exception(StoreError("the log is closed"))
+            if self._closed or not (self._gathered or self._thread.is_alive()):
+                future.set_exception(StoreError("the log is closed, or was opened before a fork"))
                 return future
             if not self._gathered:
                 loop.call_soon(self._hand_over)  # after the rest of this pass of the loop

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_PAUSE_SECONDS = 0.0005
+
 
 class Gate:
     """Whoever enters calls `leave` in a `finally` clause that also covers `enter`."""
@@ -12,15 +14,16 @@ class Gate:
     def __init__(self) -> None:
         self._shut = threading.Lock()
         self._inside: set[object] = set()
+        self._holding_back: set[object] = set()
         # No Python frame, so that a KeyboardInterrupt cannot keep anyone inside for ever.
         self.leave = self._inside.discard
 
     def enter(self, ticket: object) -> None:
         self._inside.add(ticket)
-        if self._shut.locked():
+        while self._shut.locked() or self._holding_back:
             self.leave(ticket)
-            with self._shut:
-                self._inside.add(ticket)
+            time.sleep(_PAUSE_SECONDS)
+            self._inside.add(ticket)
 
     def shut(self, timeout: float) -> bool:
         """Keep others out until `open`, once those inside have left. False if they did not."""
@@ -45,17 +48,17 @@ class Gate:
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
-        """Keep newcomers out, from inside. Whoever else has shut the gate is waiting for us."""
-        ours = self._shut.acquire(timeout=0.01)
+        """Keep newcomers out, from inside."""
+        ticket = object()
         try:
+            self._holding_back.add(ticket)
             yield
         finally:
-            if ours:
-                self.open()
+            self._holding_back.discard(ticket)
 
     def _drain(self, deadline: float) -> bool:
         while self._inside:
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.0005)
+            time.sleep(_PAUSE_SECONDS)
         return True

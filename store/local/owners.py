@@ -18,11 +18,17 @@ class Owners:
     def begin(self) -> int:
         """Become a new owner."""
         owner = secrets.randbits(62) + 1
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(self._file(owner), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        self._descriptors[owner] = descriptor
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.renew(owner)
         return owner
+
+    def renew(self, owner: int) -> None:
+        """Take an owner's lock, in a new file if it was taken for dead and its old one removed."""
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        old = self._descriptors.get(owner)
+        self._descriptors[owner] = os.open(self._file(owner), os.O_RDWR | os.O_CREAT, 0o600)
+        if old is not None:
+            os.close(old)
+        fcntl.lockf(self._descriptors[owner], fcntl.LOCK_EX)
 
     def end(self, owner: int) -> None:
         self.forget(owner)

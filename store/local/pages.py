@@ -111,7 +111,11 @@ class _File:
         for height in reversed(range(tree.depth)):
             kind = _BRANCH if height else _LEAF
             children: list[int] = []
-            for page in sorted(level):
+            level.sort()
+            for page in level:  # so that a cold disk fetches many at once
+                if page < self.pages:
+                    self.data.madvise(mmap.MADV_WILLNEED, page * self.page_size, self.page_size)
+            for page in level:
                 offset, lower, upper = self._header(page, kind)
                 if not _PAGE.size < lower <= upper <= self.page_size:
                     raise self.damaged(f"page {page} is malformed")

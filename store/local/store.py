@@ -157,8 +157,12 @@ class LocalStore(Reader):
         check_usable(environment.path, inherited=environment.inherited, closed=self._closed)
 
     def _plan(self, tables: Tables, streams: Collection[bytes]) -> Plan:
-        alive = self._environment.owners.alive
-        return Plan(tables.state().size, tables.heads(streams), self._owner, alive)
+        owners = self._environment.owners
+        if self._owner and not tables.has_owner(self._owner):
+            # Other code in this process has opened our file, and so dropped our lock.
+            owners.renew(self._owner)
+            tables.put_owner(self._owner, self._queues)
+        return Plan(tables.state().size, tables.heads(streams), self._owner, owners.alive)
 
     def _become_owner(self) -> None:
         self._check_open()

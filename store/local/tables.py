@@ -219,6 +219,9 @@ class Tables:
         """Owners that have not been found dead yet, and the queues that they serve."""
         return {int.from_bytes(key[1:]): _decode(_QUEUES, v) for key, v in self.under(OWNER)}
 
+    def has_owner(self, owner: int) -> bool:
+        return self.txn.get(OWNER + _number.pack(owner)) is not None
+
     def put_owner(self, owner: int, queues: Collection[bytes]) -> None:
         self.txn.put(OWNER + _number.pack(owner), _encode(list(queues)))
 

@@ -1,8 +1,9 @@
 """Commits in one round trip: plan from remembered heads, which the server checks."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from refold.store.interface import Append, Head, Held, Refusal, StoreError
@@ -24,9 +25,13 @@ _COMMIT = """SELECT refold.commit(
 )"""
 
 
-class Committer:
-    """Its state is touched only inside `Session.run`, and so by one thread at a time."""
+class _Sent(Struct, Generic[_T]):
+    receipt: int
+    plan: Plan
+    decision: _T
 
+
+class Committer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._receipt = 0
@@ -57,49 +62,46 @@ class Committer:
         Unless `guess` names the streams that are probably new, this locks the log first, so that
         what `decide` raises is based on true heads.
         """
-        sent: tuple[int, Plan, _T] | None = None
-
-        def attempt(connection: Connection, load: Collection[bytes]) -> tuple[int, _T] | None:
-            nonlocal sent
-            live = self._load(connection, load)
-            seen = {stream: self._known.get(stream) or (Head(stream), 0) for stream in streams}
-            before = {stream: head for stream, (head, _) in seen.items()}
-            plan = Plan(0, before, self._session.id, live.__contains__)
-            decision = decide(plan)
-            self._receipt += 1
-            sent = self._receipt, plan, decision
-            revisions = [revision for _, revision in seen.values()]
-            arrays = list(seen), revisions, *_columns(plan)
-            (base,) = one(connection, _COMMIT, self._session.id, self._receipt, *arrays)
-            if base is None:
-                return None
-            for stream, head in plan.heads.items():
-                self._known[stream] = replace(head, position=0), seen[stream][1] + 1
-            return base, decision
+        sent: list[_Sent[_T]] = []
 
         def work(connection: Connection) -> tuple[int, _T]:
-            done = None
-            if sent and (base := self._read_back(connection, sent[0])) is not None:
-                done = base, sent[2]
-            elif guess is not None:
-                unsure = [stream for stream in streams if self._is_unsure(stream, guess)]
-                done = attempt(connection, unsure) or attempt(connection, streams)
-            while done is None:  # under the lock, the first attempt succeeds
-                with connection.transaction():
-                    connection.execute("SELECT FROM refold.log FOR UPDATE")
-                    done = attempt(connection, streams)
-            if sent:
-                self._note_claims(sent[1].heads.values())
-            return done
-
-        def guarded(connection: Connection) -> tuple[int, _T]:
             try:
-                return work(connection)
+                base = self._read_back(connection, sent[-1].receipt) if sent else None
+                if base is None and guess is not None:
+                    base = attempt(connection, [s for s in streams if self._is_unsure(s, guess)])
+                    if base is None:
+                        base = attempt(connection, streams)
+                while base is None:  # under the lock, the first attempt succeeds
+                    with connection.transaction():
+                        connection.execute("SELECT FROM refold.log WHERE one FOR UPDATE")
+                        base = attempt(connection, streams)
             except BaseException:
-                self._known.clear()  # a revision noted here may never have been committed
+                self._known.clear()  # it may hold revisions that were never committed
                 raise
+            self._note_claims(sent[-1].plan.heads.values())
+            return base, sent[-1].decision
 
-        return self._session.run(guarded)
+        def attempt(connection: Connection, load: Collection[bytes]) -> int | None:
+            live = self._load(connection, load)
+            before = {stream: self._recall(stream)[0] for stream in streams}
+            plan = Plan(0, before, self._session.id, live.__contains__)
+            self._receipt += 1
+            sent[:] = [_Sent(self._receipt, plan, decide(plan))]
+            return self._send(connection, plan)
+
+        return self._session.run(work)
+
+    def _send(self, connection: Connection, plan: Plan) -> int | None:
+        revisions = {stream: self._recall(stream)[1] for stream in plan.before}
+        arrays = list(revisions), list(revisions.values()), *_columns(plan)
+        base: int | None = one(connection, _COMMIT, self._session.id, self._receipt, *arrays)[0]
+        if base is not None:
+            for stream, head in plan.heads.items():
+                self._known[stream] = replace(head, position=0), revisions[stream] + 1
+        return base
+
+    def _recall(self, stream: bytes) -> tuple[Head, int]:
+        return self._known.get(stream) or (Head(stream), 0)
 
     def _is_unsure(self, stream: bytes, guess: Collection[bytes]) -> bool:
         if known := self._known.get(stream):
@@ -116,7 +118,6 @@ class Committer:
                 FROM refold.heads WHERE stream = ANY (%b)""",
                 [list(streams)],
                 binary=True,
-                prepare=False,  # a plan made while the table was small would scan it
             )
             for stream in streams:
                 self._known.pop(stream, None)

@@ -98,11 +98,7 @@ CREATE FUNCTION refold.commit(
     h_stream bytea[], h_seq bigint[], h_last bigint[], h_owner bigint[], h_queue bytea[],
     h_wake bigint[], h_poked boolean[], h_erased boolean[],
     v_key bytea[], v_value bytea[]
-) RETURNS bigint LANGUAGE plpgsql
--- Plans are kept for the session, and must suit the tables when they are no longer small.
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off
-SET enable_hashjoin = off SET enable_mergejoin = off
-AS $$
+) RETURNS bigint LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     no_hash CONSTANT bytea := decode(repeat('00', 32), 'hex');
     start bigint;

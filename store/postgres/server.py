@@ -25,8 +25,10 @@ READING_CONNECTIONS = 4
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 _T = TypeVar("_T")
+# Plans are kept for the session, and must suit the tables when they are no longer small.
 _SESSION = """
-SET default_transaction_isolation = 'read committed'; SET jit = off;
+SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
+SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off'
 """

@@ -95,13 +95,11 @@ def test_a_copy_does_not_resume_from_another_log(path, tmp_path, target, opened)
 
 
 def test_p2_a_backup_of_a_live_log_is_consistent_private_and_marked(store, tmp_path, opened):
-    def write(done=0, total=0):
-        if store_size[0] < 8 and total in (0, 5):
-            store_size[0] = put(store, hold(A, rows={b"size": b"%d" % (store_size[0] + 1)}))
+    def write(done, total):
+        if total == 5:  # after each of the two pages that there were at the start
+            put(store, hold(A, rows={b"size": b"%d" % (store.size() + 1)}))
 
-    store_size = [put(store, hold(B), guest(C))]
-    for _ in range(3):
-        write()
+    put(store, hold(B), *[guest(C)] * 4)
     assert backup(store, tmp_path / "backup", write) == 7
     restored = opened(tmp_path / "backup", create=False)
     assert (restored.restored_at(), restored.row(b"size"), store.restored_at()) == (7, b"7", None)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lmdb
 import pytest
 
-from refold.store.interface import DamagedLog, StoreError
+from refold.store.interface import Conflict, DamagedLog, StoreError
 from refold.store.local import environment
 from refold.store.opening import open_store
 from refold.store.verify import verify
@@ -152,7 +152,7 @@ def test_a_log_outgrows_its_map_under_reading_threads_and_processes(
     body = os.urandom(2**20)
 
     def read():
-        while not done.is_set():
+        while not done.wait(0.001):
             assert all(record.body == body for record in store.read(A, store.head(A) - 1))
 
     with ThreadPoolExecutor(2) as pool:
@@ -164,6 +164,25 @@ def test_a_log_outgrows_its_map_under_reading_threads_and_processes(
             done.set()
     assert [reader.result() for reader in readers] == [None, None]
     assert (follower.hear(), verify(store).records) == ("100", 100)
+
+
+def test_a_failed_commit_ends_though_other_threads_never_stop_reading(path, opened):
+    store, done = opened(path), threading.Event()
+    put(store, guest(A))
+
+    def read():
+        while not done.is_set():
+            store.read(A)
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(4):
+            pool.submit(read)
+        try:
+            for _ in range(20):
+                with pytest.raises(Conflict):
+                    store.erase({A: 0}, 0)
+        finally:
+            done.set()
 
 
 def test_killed_readers_give_back_their_slots_and_pin_no_pages(path, opened, spawn, monkeypatch):
@@ -251,6 +270,28 @@ def test_p9_an_interrupt_in_the_middle_of_a_call_does_not_hang_closing(path, spa
         """,
     )
     assert child.wait() == 0
+
+
+def test_p3_an_owner_whose_host_dropped_its_lock_owns_again_with_its_next_commit(
+    path, opened, spawn
+):
+    owner = spawn(
+        path,
+        """
+        from pathlib import Path
+        store = open_store(location, create=True)
+        put(store, hold(A))
+        say([file.read_bytes() for file in Path(location, "owners").iterdir()]); input()
+        say(put(store, hold(B))); input()
+        """,
+    )
+    assert owner.hear() == "[b'']"
+    store = opened(path)
+    assert store.due(["q"], 0, 9) == [("q", A)]
+    owner.tell()
+    assert (owner.hear(), store.due(["q"], 0, 9), store.busy()) == ("2", [("q", A)], True)
+    owner.end()
+    assert store.due(["q"], 0, 9) == [("q", A), ("q", B)]
 
 
 def test_processes_open_and_close_one_log_at_the_same_time(path, spawn, opened):
