@@ -74,7 +74,7 @@ class Runtime:
 
     @property
     def log(self) -> Log:
-        return Log(self._dispatcher.services.loader)
+        return self._dispatcher.services.log
 
     @property
     def _dispatcher(self) -> Dispatcher:

@@ -52,7 +52,9 @@ class RunScope:
 
     def tool_context(self, state: RunState, call: Call) -> ToolContext:
         services = self.services
-        return ToolContext(state, self.keys(state), services.deps, call, services.destinations)
+        return ToolContext(
+            state, self.keys(state), services.deps, call, services.destinations, services.log
+        )
 
     async def current_case(self, state: RunState, workflow: str, case_id: str) -> CaseRef:
         services = self.services

@@ -19,6 +19,7 @@ from refold.events.ids import RunId
 from refold.events.shared import AgentDefined
 from refold.projections.cases import Cases
 from refold.projections.loading import Heritage, Loader, bequest
+from refold.projections.log import Log
 from refold.projections.state import Recorded, RunState
 from refold.store.interface import Append, Conflict, Store
 from refold.store.writer import Writer
@@ -69,6 +70,7 @@ class Services:
         self.loop = asyncio.get_running_loop()
         self.writer = Writer(store)
         self.loader = Loader(store)
+        self.log = Log(self.loader)
         self.shelf = Shelf(self.loader)
         self.cases = Cases(self.loader)
         self.catalog = Catalog()

@@ -14,6 +14,7 @@ from refold.projections.builtin import read_key
 from refold.projections.effects import idempotency_key
 from refold.projections.history import Messages
 from refold.projections.keys import Case, StateKey, Trail, tried, update_of, value_of
+from refold.projections.log import Log
 from refold.projections.state import Call, RunState
 from refold.projections.steering import (
     Activate,
@@ -193,14 +194,20 @@ class ToolContext(RunContext[D]):
     """
 
     def __init__(
-        self, state: RunState, keys: Keys, deps: D, call: Call, destinations: Container[str]
+        self,
+        state: RunState,
+        keys: Keys,
+        deps: D,
+        call: Call,
+        destinations: Container[str],
+        log: Log,
     ) -> None:
         super().__init__(state, keys, deps)
         self.cancelled = False
         """Becomes true once nobody waits for the result. A long sync tool should look at it."""
         self._call = call
         self._case: OpenCase[Any, Any] | None = None
-        self._destinations = destinations
+        self._destinations, self._log = destinations, log
         self._outbox: list[Enqueued] = []
         self._asked = 0
 
@@ -217,6 +224,11 @@ class ToolContext(RunContext[D]):
     def idempotency_key(self) -> str:
         """The same on every attempt of this call, and different for every other call."""
         return idempotency_key(self.run_id, self._state.steps - 1, self._call.index)
+
+    @property
+    def log(self) -> Log:
+        """The log as the run's account sees it: all of it, if the run has no account."""
+        return self._log if self.account is None else self._log.for_account(self.account)
 
     @property
     def case(self) -> OpenCase[Any, Any]:

@@ -11,9 +11,9 @@ from refold.agents.model import Model, ModelError
 from refold.agents.sender import Refused, Undelivered, sender
 from refold.agents.tool import NOT_DONE, Tool, tool
 from refold.events.definitions import Compaction, Price, Prompt, Retry, Stop
-from refold.events.errors import AlreadyDecided, InvalidInput, NotFound, RefoldError
+from refold.events.errors import AlreadyDecided, InvalidInput, MissingExtra, NotFound, RefoldError
 from refold.events.ids import RunId, StepId
-from refold.events.messages import File, Image, Message, Text, ToolResult, Usage
+from refold.events.messages import File, Image, Message, Text, ToolCall, ToolResult, Usage
 from refold.events.requests import Completion, Request, Settings, TextDelta
 from refold.projections.graph import ExecutionGraph, RunTelemetry, ToolCallRecord
 from refold.projections.keys import Case, Merge, Scope, StateKey
@@ -43,6 +43,7 @@ __all__ = [
     "Merge",
     "Message",
     "Middleware",
+    "MissingExtra",
     "Model",
     "ModelError",
     "NotFound",
@@ -74,6 +75,7 @@ __all__ = [
     "Text",
     "TextDelta",
     "Tool",
+    "ToolCall",
     "ToolCallRecord",
     "ToolContext",
     "ToolResult",

@@ -97,7 +97,12 @@ class Plan:
     def _apply(self, append: Append, head: Head, salt: bytes) -> Head:
         stream, claim, wake = append.stream, append.claim, append.wake
         seq, position, last_hash, owner = head.seq, head.position, head.hash, head.owner
-        if stream == ERASURES and not self._erasing:
+        # An append that only checks the sequence number guards a view against an erasure.
+        if (
+            stream == ERASURES
+            and not self._erasing
+            and (append.body or wake or claim is not _GUEST)
+        ):
             raise Refusal(stream, "only the store itself writes to its stream of erasures")
         if head.erased:
             raise Erased(stream, f"stream {stream_name(stream)} was erased")

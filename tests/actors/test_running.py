@@ -359,3 +359,12 @@ def test_bad_input_is_refused_with_its_cause_and_writes_nothing(rt, given, optio
     with pytest.raises(InvalidInput, match=cause):
         rt.run(scripted("Done."), given, **options)
     assert rt.log.size() == 0
+
+
+def test_p9_a_tool_reads_the_log_as_its_account(rt):
+    def count(ctx: ToolContext):
+        return len(ctx.log.runs())
+
+    agent = scripted(calling("count"), "Done.", tools=[count])
+    runs = [rt.run(agent, "Go", account=name).run_id for name in ("acme", "zenith", "acme")]
+    assert [result_texts(rt.log, run) for run in runs] == [["1"], ["1"], ["2"]]
