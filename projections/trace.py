@@ -144,6 +144,8 @@ class Trace(Struct):
     compactions: list[CompactionTrace] = field(default_factory=list)
     cases: list[ev.CaseRef] = field(default_factory=list)
     """Every reading of a case, in order."""
+    reports: dict[RunId, tuple[int, ev.ChildFinished]] = field(default_factory=dict)
+    """What each sub-agent came back with, and when."""
     ended: int | None = None
 
 
@@ -192,8 +194,13 @@ def _watch_run(trace: Trace, event: ev.Event, time: int) -> None:
                 trace.steps[-1].calls = [CallTrace(event.step, call) for call in state.calls]
             else:
                 attempt.interrupted = state.ending is not None
-        case ev.RunResumed() if trace.steps and trace.steps[-1].attempts[-1].ended is None:
-            trace.steps[-1].attempts[-1].ended = time
+        case ev.RunResumed():
+            attempts = trace.steps[-1].attempts if trace.steps else []
+            for last in (attempts[-1:], trace.compactions[-1:]):
+                for asking in last:
+                    asking.ended = asking.ended or time
+        case ev.ChildFinished():
+            trace.reports[event.run_id] = time, event
         case ev.OutputChecked():
             trace.steps[-1].checked = event
         case ev.TurnBegan():  # a fork takes its agent and prompt with its turn

@@ -253,14 +253,14 @@ class TaskParams(Struct, frozen=True):
 
 
 class TaskRecord(Struct, frozen=True, kw_only=True):
-    """One question to a model, however many attempts it took."""
+    """One question to a model or a sub-agent, however many attempts it took."""
 
     task_id: str
     unit: str
     """The step that it made or, for a summary, came before."""
     parent: str | None = None
     depth: int = 1
-    kind: Literal["step", "summary"]
+    kind: Literal["step", "summary", "sub_agent"]
     prompt_ref: PromptRef | None = None
     provider_key: str | None
     model_key: str
@@ -270,6 +270,8 @@ class TaskRecord(Struct, frozen=True, kw_only=True):
     input_tokens: int | None
     output_tokens: int | None
     latency_ms: int | None
+    sub_run: RunId | None = None
+    """A sub-agent's run. Its `model_key` is then the agent's name."""
 
 
 class DiscardedAnswer(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Model calls in the record's words: each task, the attempts that it took, and the budget."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from hashlib import sha256
@@ -34,12 +35,13 @@ def tasks_of(trace: Trace) -> list[Task]:
         for each in trace.compactions
         if (rule := each.agent.definition.compaction) and rule.strategy == "summarize"
     ]
-    return [task for _, task in sorted([*summaries, *_steps(trace)], key=lambda pair: pair[0])]
+    tasks = [*summaries, *_steps(trace), *_sub_agents(trace)]
+    return [task for _, task in sorted(tasks, key=lambda pair: pair[0])]
 
 
 def budget_of(state: RunState, tasks: list[Task]) -> parts.BudgetReport:
     return parts.BudgetReport(
-        model_calls=len(tasks),
+        model_calls=sum(task.record.sub_run is None for task in tasks),
         prompt_tokens=state.usage.input_tokens,
         max_depth=max((task.record.depth for task in tasks), default=0),
         exhausted=_BOUNDS.get(state.reason.code) if state.reason else None,
@@ -127,6 +129,36 @@ def _step(
     return Task(record, attempts)
 
 
+def _sub_agents(trace: Trace) -> Iterator[tuple[int, Task]]:
+    """Their attempts are in their own records."""
+    for step in trace.steps:
+        unit, counts = unit_id(step.start.step), Counter[str]()
+        for traced in step.calls:
+            if traced.child is None:
+                continue
+            counts[name := traced.call.proposal.name] += 1
+            ended, report = trace.reports.get(traced.child, (None, None))
+            verdict: parts.TaskVerdict = parts.InProgress()
+            if report is not None:
+                completed = report.status == "completed"
+                verdict = (
+                    parts.Accepted() if completed else parts.Failed(report.status, report.text)
+                )
+            record = parts.TaskRecord(
+                task_id=f"{unit}/{name}" + (f"#{counts[name]}" if counts[name] > 1 else ""),
+                unit=unit,
+                kind="sub_agent",
+                provider_key=None,
+                model_key=trace.state.children[traced.child].agent,
+                verdict=verdict,
+                input_tokens=report.usage.input_tokens if report else None,
+                output_tokens=report.usage.output_tokens if report else None,
+                latency_ms=_latency(traced.started or 0, ended),
+                sub_run=traced.child,
+            )
+            yield step.start.step, Task(record, [])
+
+
 def _attempt_outcome(attempt: Attempt, following: Attempt | None) -> parts.AttemptOutcome:
     outcome = attempt.outcome
     if outcome is None:
@@ -164,7 +196,9 @@ def _summary(state: RunState, summary: CompactionTrace) -> Task:
     unit, outcome = unit_id(summary.steps), summary.outcome
     usage, (provider, model) = outcome and outcome.usage, _split(summary.agent.frame.models[0])
     verdict: parts.TaskVerdict = _unanswered(state) if outcome is None else parts.Accepted()
-    if isinstance(outcome, ev.CompactionFailed):
+    if outcome is None and summary.ended is not None:
+        verdict = _CUT_OFF
+    elif isinstance(outcome, ev.CompactionFailed):
         verdict = parts.Failed("compaction_failed", outcome.error)
     attempt = parts.ProviderAttemptRecord(
         task_id=f"{unit}/summary",

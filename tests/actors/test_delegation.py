@@ -29,6 +29,11 @@ def test_the_same_sub_agent_call_made_twice_runs_twice_wherever_it_is_killed(eve
             assert result_texts(log, "run") == ["Found.", "Found."]
             children = [(run.parent, run.thread) for run in log.runs(agent="child")]
             assert (children, result.usage) == ([(result.run_id, "ann")] * 2, Usage(14, 2))
+            tasks = [task for task in log.record("run").tasks if task.kind == "sub_agent"]
+            assert [(task.task_id, task.sub_run, task.input_tokens) for task in tasks] == [
+                (f"u{step}/child", run.run_id, 7)
+                for step, run in enumerate(log.runs(agent="child"), 1)
+            ]
 
 
 def test_a_sub_agents_approval_surfaces_on_its_parent(rt):
