@@ -46,8 +46,8 @@ def reported() -> Iterator[None]:
 def _message(error: Exception) -> str:
     if isinstance(error, click.ClickException):
         context = error.ctx if isinstance(error, click.UsageError) else None
-        hint = f" See `{context.command_path} --help`." if context else ""
-        return describe(Exception(error.format_message())) + hint
+        hint = f". See `{context.command_path} --help`." if context else ""
+        return describe(Exception(error.format_message())).rstrip(".") + hint
     if isinstance(error, RefoldError | OSError):
         return describe(error)
     return f"{type(error).__name__}: {describe(error)} (REFOLD_TRACEBACK=1 shows where)"
