@@ -13,7 +13,9 @@ from refold.actors.dispatcher import Dispatcher, RuntimeClosed
 from refold.actors.handle import RunHandle
 from refold.actors.inputs import UserInput, check_name, item_address, messages_of
 from refold.actors.observers import Observer
+from refold.actors.projecting import Projectors
 from refold.actors.services import Services
+from refold.actors.stats import Gauges, Stats
 from refold.agents.agent import Agent
 from refold.agents.sender import Sender, by_destination
 from refold.agents.tool import content_of
@@ -26,6 +28,8 @@ from refold.events.run import Choice, Decided, RunStarted
 from refold.events.values import to_json
 from refold.projections.log import Log
 from refold.projections.results import RunResult, read_summary
+from refold.projections.views.crew import refuse_in_a_hand
+from refold.projections.views.definition import Projection
 from refold.store.opening import open_store
 
 
@@ -51,6 +55,7 @@ class Runtime:
         agents: Iterable[Agent] = (),
         *,
         senders: Iterable[Sender] = (),
+        projections: Iterable[Projection[Any]] = (),
         deps: Any = None,
         observers: Iterable[Observer] = (),
         max_active: int = 10_000,
@@ -61,6 +66,7 @@ class Runtime:
         self._max_active, self._max_threads = max_active, max_threads
         self._close_timeout, self._observers = close_timeout, tuple(observers)
         self._senders = by_destination(senders)
+        self._projectors = Projectors(projections)
         self._bridge = Bridge()
         self._opened: Dispatcher | None = None
         if min(max_active, max_threads) < 1:
@@ -127,21 +133,32 @@ class Runtime:
         await self.__aexit__(None, None, None)
 
     async def _open(self) -> None:
+        refuse_in_a_hand()
         store = await asyncio.to_thread(open_store, self._location, create=True)
         services = Services(store, self._deps, self._max_threads, self._observers)
         dispatcher = Dispatcher(services, self._max_active, self._senders)
         try:
+            await self._projectors.open(self._location)
             await dispatcher.open(self._agents)
         except BaseException:
+            await self._projectors.close()
             await dispatcher.close(0, finish_runs=False)
             raise
-        self._opened = dispatcher
+        self._opened, self._gauges = dispatcher, Gauges(store, self._projectors.projections)
 
     async def _close(self, finish_runs: bool) -> None:
         try:
             await self._dispatcher.close(self._close_timeout, finish_runs=finish_runs)
         finally:
             self._opened = None
+            await self._projectors.close()
+
+    @on_loop
+    async def astats(self) -> Stats:
+        """How many runs are active, queued and waiting; commit latency; projection lag."""
+        return await self._gauges.read(self._dispatcher)
+
+    stats = blocking(astats)
 
     # Runs
 
