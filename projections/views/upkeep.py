@@ -17,7 +17,7 @@ from refold.projections.views.keeping import RETRY_SECONDS, Outdated, Progress, 
 from refold.projections.views.layout import Generation, Standing, name_key, names, queue, seat
 from refold.projections.views.mending import mend
 from refold.projections.views.subscription import cursors
-from refold.store.interface import Held, Store
+from refold.store.interface import DamagedLog, Held, Store
 from refold.store.opening import open_store
 
 Location = str | os.PathLike[str]
@@ -86,7 +86,8 @@ def rebuild(
     crew.refuse_in_a_hand()
     if view in BUILT_IN:
         if (found := built_in(log, [str(view)], workers, progress, repair=True)[0]).unreadable:
-            raise InvalidInput(f"{found.unreadable} streams cannot be read: verify the log")
+            first = next((each for each in found.examples if "cannot be read" in each), "")
+            raise DamagedLog(f"{found.unreadable:,} streams could not be rebuilt. {first}")
         return None
     with closing(open_store(log, create=False)) as store:
         while True:
