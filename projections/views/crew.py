@@ -22,8 +22,8 @@ Job = Callable[[Any, Callable[[int], None]], Any]
 """Takes its orders and a function to tell how far it is. Orders and result are JSON."""
 MAX_WORKERS = 64
 USUAL_WORKERS = 4
-WORTH_A_CREW = 100_000
-"""Fewer records than this are done before another interpreter has started."""
+WORTH_A_CREW = 500_000
+"""With fewer records than this, a simple fold gains less than starting interpreters costs."""
 
 _START = (
     "import json, sys; job = json.loads(sys.stdin.buffer.readline()); sys.path[:] = job['path'];"

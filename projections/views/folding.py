@@ -17,8 +17,8 @@ PAGE = 256
 BATCH_SECONDS = 0.5
 BATCH_ROWS = 4096
 """The commit of a batch keeps runs from the log, so it has to be short."""
-BATCH_BYTES = 8 * 2**20
-"""Of rows loaded."""
+BATCH_BYTES = 24 * 2**20
+"""Of records read and rows loaded, since a fold may keep all of it."""
 BATCH_RECORDS = 65_536
 
 
@@ -58,6 +58,7 @@ class Folder:
             while reached < until:
                 records = page_after(self._store, reached, until)
                 reached = records[-1].position
+                self._bytes += sum([len(record.body) for record in records])
                 self._fold(records)
                 self._pace.rest()
                 full = self._rows >= BATCH_ROWS or self._bytes >= BATCH_BYTES

@@ -130,6 +130,8 @@ def sweep(store: Store, name: str, patience: float = 0) -> None:
         with suppress(Held), seat_at(store, name, generation).take(patience) as held:
             prefix = home.rows(generation)
             while page := store.rows(prefix, prefix + b"\xff" * 200, BATCH_ROWS // 4):
+                started = time.monotonic()
                 held.commit(dict.fromkeys(key for key, _ in page))
+                time.sleep(2 * (time.monotonic() - started))  # or runs would seldom get to commit
             marks = (each for each in standing.checkpoints if each[0] == generation)
             held.commit(dict.fromkeys(home.checkpoint(*each) for each in marks))

@@ -46,6 +46,7 @@ from refold.store.opening import open_store
 PAGE = 256
 MAX_BUCKETS = 2**20
 SUSPECT_KEYS = 50_000
+COST_IN_SIMPLE_FOLDS = 5
 
 
 class _Order(Struct):
@@ -217,7 +218,8 @@ def mend(
 ) -> list[Comparison]:
     """How some built-in views differed from the log."""
     size = store.size()
-    shares, chosen = crew.crew_size(workers, size), [view for view in BUILT_IN if view in views]
+    shares = crew.crew_size(workers, size * COST_IN_SIMPLE_FOLDS)
+    chosen = [view for view in BUILT_IN if view in views]
     orders = [
         _Order(location, chosen, repair, 256 * share // shares, 256 * (share + 1) // shares)
         for share in range(shares)

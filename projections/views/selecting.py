@@ -20,8 +20,6 @@ from refold.projections.state import micros, moment
 from refold.store.interface import ERASURES, Record, Store
 
 REMEMBERED_RUNS = 20_000
-MAX_MARKS = 4
-"""Searching a body for more tags than this takes longer than decoding it."""
 
 _NAME_THEIR_RUN = (TurnQueued, TurnEnded, CaseChanged)
 
@@ -81,7 +79,8 @@ def event_types(kinds: Iterable[type[Event]]) -> frozenset[type[Event]]:
 
 @lru_cache(maxsize=64)
 def _decoder(kinds: frozenset[type[Event]]) -> Callable[[bytes], list[Any]]:
-    """It reads other events as empty shells, and so builds nothing of what they hold."""
+    """It passes over other events and builds nothing of what they hold, which is as fast as
+    searching a body for one tag."""
     members = [
         kind if kind in kinds else msgspec.defstruct(tag, [], tag=tag, gc=False)
         for tag, kind in EVENT_TYPES.items()
@@ -96,8 +95,6 @@ class Selector:
     ) -> None:
         self._store, self._kinds, self._wanted = store, kinds, wanted
         self._decode = _decoder(kinds)
-        tags = [f'"{kind.__struct_config__.tag}"'.encode() for kind in kinds]
-        self._marks = tags if len(tags) <= MAX_MARKS else [b"{"]
         self._runs: dict[bytes, Run] = {}
         self._older_runs: dict[bytes, Run] = {}
 
@@ -105,20 +102,16 @@ class Selector:
         """Each wanted event of each wanted run, with its record and its index there."""
         if len(self._runs) > REMEMBERED_RUNS:
             self._older_runs, self._runs = self._runs, {}
-        known, marks, kinds, decode = self._runs.get, self._marks, self._kinds, self._decode
+        known, kinds, decode = self._runs.get, self._kinds, self._decode
         for record in records:
             stream, body = record.stream, record.body
             run = known(stream)
-            if run is None and record.seq == 1 and b'"run_started"' in body:
-                run = self._meet(record)
-            if run is not None and not run.wanted:
-                continue
-            for mark in marks:
-                if mark in body:
-                    break
-            else:
-                continue
-            if stream == ERASURES:
+            if run is None:
+                if not body or stream == ERASURES:
+                    continue
+                if record.seq == 1 and b'"run_started"' in body[:32]:
+                    run = self._meet(record)
+            if run is not None and not (run.wanted and body):
                 continue
             try:
                 events = decode(body)

@@ -98,11 +98,8 @@ class Subscription:
     def __enter__(self) -> Self:
         if self._store is not None:
             raise RefoldError("this subscription is already open")
-        store, name, account = (
-            open_store(self._location, create=False),
-            self._saved.name,
-            self._saved.account,
-        )
+        name, account = self._saved.name, self._saved.account
+        store = open_store(self._location, create=False)
         try:
             self._seat = Seat(store, self._stream).take()
             if row := store.row(b"S" + self._stream):
@@ -212,10 +209,10 @@ class Subscription:
                     notices.append(
                         Notice(event, Origin(*names, record.position, record.time), index)
                     )
-                self._fetched.extend(each for each in notices if _after(each) > self._place)
                 self._scanned = records[-1].position
-                if self._fetched:
-                    self._newest = _after(self._fetched[-1])
+                if notices := [each for each in notices if _after(each) > self._place]:
+                    self._newest = _after(notices[-1])
+                    self._fetched.extend(notices)
                 pace.rest()
                 if time.monotonic() - started > SLICE_SECONDS:
                     break
