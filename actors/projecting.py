@@ -19,7 +19,7 @@ from refold.projections.views.definition import Projection, ProjectionFailed
 from refold.projections.views.keeping import Outdated, advance, sweep
 from refold.projections.views.layout import Generation, Standing, queue
 from refold.store.interface import Held, Store
-from refold.store.opening import open_store
+from refold.store.opening import Location, open_store
 
 TICK_SECONDS = 0.1
 RETRY_SECONDS = 1.0
@@ -133,7 +133,7 @@ class Projectors:
         self.projections = list(named.values())
         self._followers: list[_Follower] = []
 
-    async def open(self, location: str | os.PathLike[str]) -> None:
+    async def open(self, location: Location) -> None:
         if self.projections:
             await asyncio.to_thread(self._open, os.fspath(location))
 

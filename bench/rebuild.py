@@ -124,9 +124,7 @@ async def throughput(log, at_once, seconds):
         command = [*REFOLD, "rebuild", f"{__file__}:per_run", "--log", log]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             early = for_seconds(seconds)
-            beside = await steps_per_second(
-                rt, at_once, lambda: early() and process.poll() is None
-            )
+            beside = await steps_per_second(rt, at_once, lambda: early() and process.poll() is None)
             process.terminate()
     name, folded = f"new-{at_once}", 0
 

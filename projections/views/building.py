@@ -19,7 +19,6 @@ from refold.projections.index import walk
 from refold.projections.views import crew
 from refold.projections.views.definition import Projection
 from refold.projections.views.keeping import (
-    Progress,
     Seat,
     advance,
     seat_at,
@@ -39,6 +38,7 @@ from refold.projections.views.layout import (
 from refold.projections.views.rows import PARTITION_BYTES, key_text
 from refold.store.interface import Store
 from refold.store.opening import open_store
+from refold.store.paging import Progress
 
 MAX_EXAMPLES = 10
 SWEEP_PATIENCE = 5

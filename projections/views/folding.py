@@ -11,7 +11,8 @@ from refold.projections.views.layout import Changes
 from refold.projections.views.pacing import Pace
 from refold.projections.views.rows import Rows, is_alone, partition_of
 from refold.projections.views.selecting import Origin, Run, Selector
-from refold.store.interface import DamagedLog, Record, Store, StoreError
+from refold.store.interface import Record, Store, StoreError
+from refold.store.paging import missing
 
 PAGE = 256
 BATCH_SECONDS = 0.5
@@ -24,7 +25,7 @@ BATCH_RECORDS = 65_536
 
 def page_after(store: Store, position: int, until: int) -> list[Record]:
     if not (records := store.scan(position, min(PAGE, until - position))):
-        raise DamagedLog(f"record {position + 1} is missing or out of place", position + 1)
+        raise missing(position + 1)
     return records
 
 

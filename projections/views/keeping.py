@@ -21,9 +21,8 @@ from refold.store.interface import (
     Store,
     StoreError,
 )
+from refold.store.paging import Progress
 
-Progress = Callable[[int, int], None]
-"""Is told how much is done, and how much there is in all."""
 RETRY_SECONDS = 0.05
 
 
@@ -60,7 +59,9 @@ class Seat:
     def commit(self, rows: Changes, home: Home | None = None, claim: Claim = Claim.HOLD) -> None:
         """Given a home, nothing commits after an erasure: the rows may hold what it erased."""
         guard = [] if home is None else [Append(ERASURES, home.erasures, 0, b"")]
-        (result,) = self._store.commit([[Append(self._stream, ANY, 0, b"", rows, claim), *guard]])
+        (result,) = self._store.commit(
+            [[Append(self._stream, ANY, 0, b"", rows, claim), *guard]]
+        )
         if isinstance(result, Refusal):
             if home is not None and self._store.head(ERASURES) != home.erasures:
                 raise Outdated(f"an erasure overtook the projection {home.name!r}")

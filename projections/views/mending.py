@@ -24,7 +24,6 @@ from refold.projections.views import crew
 from refold.projections.views.building import MAX_EXAMPLES, Comparison
 from refold.projections.views.definition import BUILT_IN
 from refold.projections.views.deriving import TABLES, Derived, stream_of
-from refold.projections.views.keeping import Progress
 from refold.projections.views.layout import Changes
 from refold.projections.views.pacing import Pace
 from refold.store.hashes import stream_name
@@ -42,6 +41,7 @@ from refold.store.interface import (
     StoreError,
 )
 from refold.store.opening import open_store
+from refold.store.paging import Progress
 
 PAGE = 256
 MAX_BUCKETS = 2**20

@@ -4,7 +4,6 @@ S <account and name>    the cursor
 """
 
 import asyncio
-import os
 import threading
 import time
 from collections import deque
@@ -28,7 +27,7 @@ from refold.projections.views.keeping import Seat
 from refold.projections.views.pacing import Pace
 from refold.projections.views.selecting import Origin, Selector, event_types
 from refold.store.interface import Held, Store, StoreError
-from refold.store.opening import open_store
+from refold.store.opening import Location, open_store
 
 SLICE_SECONDS = 0.1
 """The longest that a waiting consumer keeps a close or a cancel waiting."""
@@ -75,7 +74,7 @@ class Subscription:
 
     def __init__(
         self,
-        log: str | os.PathLike[str],
+        log: Location,
         name: str,
         *,
         events: Iterable[type[Event]] | None = None,

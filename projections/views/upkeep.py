@@ -13,14 +13,13 @@ from refold.events.errors import InvalidInput, NotFound
 from refold.projections.views import crew
 from refold.projections.views.building import SWEEP_PATIENCE, Builder, Comparison, begin
 from refold.projections.views.definition import BUILT_IN, Projection, ProjectionFailed
-from refold.projections.views.keeping import RETRY_SECONDS, Outdated, Progress, Seat, sweep, unheard
+from refold.projections.views.keeping import RETRY_SECONDS, Outdated, Seat, sweep, unheard
 from refold.projections.views.layout import Generation, Standing, name_key, names, queue, seat
 from refold.projections.views.mending import mend
 from refold.projections.views.subscription import cursors
 from refold.store.interface import DamagedLog, Held, Store
-from refold.store.opening import open_store
-
-Location = str | os.PathLike[str]
+from refold.store.opening import Location, open_store
+from refold.store.paging import Progress
 
 
 class ViewStatus(Struct, frozen=True):

@@ -2,15 +2,13 @@ import os
 import subprocess
 import sys
 import textwrap
-from contextlib import closing, suppress
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
-from refold import InvalidInput, NotFound, Runtime, open_log
+from refold import InvalidInput, NotFound, Runtime, audit, open_log
 from refold.projections.views import folding, keeping
-from refold.projections.views.layout import erased_view_rows
-from refold.store.interface import ANY
-from refold.store.opening import open_store
 from refold.views import ProjectionFailed, View, check, drop, rebuild, view_status
 from tests.projections.views.support import (
     agent,
@@ -178,15 +176,23 @@ def test_p6_a_worker_cannot_write_back_what_an_erasure_removed(anywhere):
         caught_up(anywhere, ("words", 1, "live"))
         doomed = rt.run(agent, "secret").run_id
         gate.wait()
-        with closing(open_store(anywhere, create=False)) as store:
-            assert not list(erased_view_rows(store))
-            rows = dict.fromkeys(erased_view_rows(store, upcoming=True))
-            store.erase({doomed.bytes: ANY}, 0, rows)
+        audit.erase(anywhere, run_id=doomed)
         assert stored(anywhere) == {}
         gate.open()
         caught_up(anywhere, ("words", 1, "live"))
     assert read(anywhere, words) == {"kept": 1}
     assert not any(b"secret" in key for key in stored(anywhere))
+
+
+def test_p6_what_a_view_held_of_an_erased_thread_is_in_no_file(location):
+    say(location, "confidential", thread="ann", projections=[words])
+    say(location, "kept", thread="bo", projections=[words])
+    assert any(key.endswith(b"confidential") for key in view_rows(location))
+    audit.erase(location, thread="ann")
+    files = [path for path in Path(location).rglob("*") if path.is_file()]
+    assert not any(b"confidential" in path.read_bytes() for path in files)
+    assert states(location) == [("words", None, "unbuilt")]
+    assert read(location, words) == {"kept": 1}
 
 
 def test_a_retired_projection_can_be_dropped(location):

@@ -1,15 +1,19 @@
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from refold import Runtime, ToolContext, UnknownOutcome, open_log, sender, tool
+from refold import Runtime, ToolContext, UnknownOutcome, audit, open_log, sender, tool
 from refold.projections.views import mending
 from refold.projections.views.definition import BUILT_IN
 from refold.store.interface import ANY, Append, Claim
 from refold.store.opening import open_store
 from refold.views import check, rebuild
-from tests.projections.views.support import agent, overwrite, say, stored, until
+from tests.api.cli.driver import refold
+from tests.projections.views.support import agent, overwrite, say, stored, until, words
 from tests.support import calling, scripted
+
+AIRLINE = Path(__file__).parents[4] / "shared/data/transcripts/airline.jsonl"
 
 
 @tool(approval=True)
@@ -130,6 +134,26 @@ def test_rows_left_behind_for_an_erased_run_are_strays(anywhere):
     assert check(anywhere, "runs").differences == count
     rebuild(anywhere, "runs")
     assert index(anywhere) == {}
+
+
+def test_p4_forks_and_erasures_leave_the_built_in_views_as_a_rebuild_would(anywhere):
+    waiting = fill(anywhere)
+    with Runtime(anywhere, [asking]) as rt:
+        rt.get(waiting.run_id).fork(0).wait()
+    assert not any(differences(anywhere).values())
+    for account in ("acme", "globex"):
+        audit.erase(anywhere, account=account)
+        assert not any(differences(anywhere).values())
+
+
+@pytest.mark.skipif(not AIRLINE.exists(), reason=f"needs the transcripts at {AIRLINE}")
+def test_p4_on_real_conversations_live_views_equal_their_rebuilds(location):
+    with Runtime(location, projections=[words]):
+        refold("import", AIRLINE, "--log", location)
+    assert not any(differences(location).values())
+    comparison = check(location, words)
+    assert comparison.rows > 1000
+    assert comparison.differences == 0
 
 
 def test_a_stream_that_cannot_be_folded_is_reported_and_keeps_its_rows(location):

@@ -99,7 +99,8 @@ def test_an_async_consumer_follows_live_and_a_cancelled_poll_loses_nothing(anywh
                     received.append(notice)
                     await feed.aack(notice)
                     if len(received) == 2:
-                        return texts(received)
+                        break
                     await rt.astart(agent, "b")
+        return texts(received)
 
     assert asyncio.run(main()) == ["a", "b"]
