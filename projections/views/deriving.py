@@ -8,13 +8,7 @@ from refold.events.run import RunStarted
 from refold.events.shared import TurnEnded, TurnQueued
 from refold.projections.index import Rows, run_rows
 from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of
-from refold.projections.outbox import (
-    Delivery,
-    begin_delivery,
-    delivery_rows,
-    fold_delivery,
-    outbox_queue,
-)
+from refold.projections.outbox import delivery_rows, fold_deliveries, outbox_queue
 from refold.projections.results import STUCK
 from refold.projections.state import RunState
 from refold.projections.turns import turn_rows
@@ -36,7 +30,7 @@ class Derived:
         self._queue: str | None = None
         self._time = 0
         self._run: RunState | None = None
-        self._delivery: Delivery | None = None
+        self._delivery: Timeline = []
 
     def read_on(self) -> None:
         if not (records := self._loader.checked(self.stream, self.seq)):
@@ -71,16 +65,10 @@ class Derived:
         self.wake = None if state.wake_time is None else (self._queue, state.wake_time)
 
     def _fold_delivery(self, timeline: Timeline) -> None:
-        row = self._delivery
-        for record, events in timeline:
-            for event in events:
-                if row is not None:
-                    row = fold_delivery(row, event, record.time)
-                elif isinstance(event, DeliveryQueued):
-                    row = begin_delivery(event, record.time)
-        if row is not None:
-            self.view, self._delivery, self._queue = "outbox", row, outbox_queue(row.destination)
-            self.rows, self.wake = delivery_rows(row), row.wake
+        self._delivery += timeline
+        row = fold_deliveries(self._delivery)
+        self.view, self._queue = "outbox", outbox_queue(row.destination)
+        self.rows, self.wake = delivery_rows(row), row.wake
 
     def _fold_queue(self, timeline: Timeline) -> None:
         self.view = "queues"

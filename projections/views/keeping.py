@@ -59,9 +59,7 @@ class Seat:
     def commit(self, rows: Changes, home: Home | None = None, claim: Claim = Claim.HOLD) -> None:
         """Given a home, nothing commits after an erasure: the rows may hold what it erased."""
         guard = [] if home is None else [Append(ERASURES, home.erasures, 0, b"")]
-        (result,) = self._store.commit(
-            [[Append(self._stream, ANY, 0, b"", rows, claim), *guard]]
-        )
+        (result,) = self._store.commit([[Append(self._stream, ANY, 0, b"", rows, claim), *guard]])
         if isinstance(result, Refusal):
             if home is not None and self._store.head(ERASURES) != home.erasures:
                 raise Outdated(f"an erasure overtook the projection {home.name!r}")

@@ -5,7 +5,6 @@ import pytest
 
 from refold import InvalidInput, Runtime, open_log
 from refold.actors import projecting
-from refold.projections.views import folding, keeping
 from refold.views import ProjectionFailed, View, check, rebuild, view_status
 from tests.projections.views.conftest import anywhere, postgres_server, postgres_url  # noqa: F401
 from tests.projections.views.support import (
@@ -14,6 +13,7 @@ from tests.projections.views.support import (
     contents,
     count_words,
     counting,
+    die_after,
     read,
     say,
     states,
@@ -21,7 +21,7 @@ from tests.projections.views.support import (
     view_rows,
     words,
 )
-from tests.support import Gate, die, in_child
+from tests.support import Gate, in_child
 
 LIVE = ("words", 1, "live")
 
@@ -46,15 +46,7 @@ def test_a_projection_follows_the_runs_of_any_process(location):
 
 
 def follow_until_killed(location, commits):
-    folding.BATCH_RECORDS = 2
-    real, left = keeping.Seat.commit, iter(range(commits, -1, -1))
-
-    def commit(*arguments, **options):
-        real(*arguments, **options)
-        if not next(left):
-            die()
-
-    keeping.Seat.commit = commit
+    die_after(commits, batch=2)
     with Runtime(location, projections=[words]):
         threading.Event().wait()
 

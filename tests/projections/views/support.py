@@ -6,10 +6,11 @@ from contextlib import closing
 
 from refold import Runtime, open_log
 from refold.projections.index import walk
+from refold.projections.views import folding, keeping
 from refold.store.interface import ANY, Append
 from refold.store.opening import open_store
 from refold.views import ModelReplied, RunStarted, View, projection, view_status
-from tests.support import PATIENCE, scripted
+from tests.support import PATIENCE, die, scripted
 
 agent = scripted("hello")
 
@@ -60,6 +61,19 @@ def view_rows(location):
 def overwrite(location, rows):
     with closing(open_store(location, create=False)) as store:
         assert type(store.commit([[Append(bytes(16), ANY, 0, b"", rows)]])[0]) is int
+
+
+def die_after(commits, batch):
+    """Have this process fold in small batches, and be killed just after a view's commit."""
+    folding.BATCH_RECORDS = batch
+    real, left = keeping.Seat.commit, iter(range(commits, -1, -1))
+
+    def commit(*arguments, **options):
+        real(*arguments, **options)
+        if not next(left):
+            die()
+
+    keeping.Seat.commit = commit
 
 
 def until(condition):

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from refold import InvalidInput, NotFound, Runtime, audit, open_log
-from refold.projections.views import folding, keeping
 from refold.views import ProjectionFailed, View, check, drop, rebuild, view_status
 from tests.projections.views.support import (
     agent,
     caught_up,
     count_words,
     counting,
+    die_after,
     overwrite,
     pids,
     read,
@@ -25,21 +25,13 @@ from tests.projections.views.support import (
     words,
     words_by_thread,
 )
-from tests.support import Gate, die, in_child
+from tests.support import Gate, in_child
 
 newer = counting(version=2)
 
 
 def rebuild_until_killed(location, commits):
-    folding.BATCH_RECORDS = 4
-    real, left = keeping.Seat.commit, iter(range(commits, -1, -1))
-
-    def commit(*arguments, **options):
-        real(*arguments, **options)
-        if not next(left):
-            die()
-
-    keeping.Seat.commit = commit
+    die_after(commits, batch=4)
     rebuild(location, newer)
 
 
