@@ -1,6 +1,6 @@
 import pytest
 
-from refold import Runtime, ToolContext, audit, open_log, sender, tool
+from refold import Runtime, ToolContext, audit, open_log, sender, tool, views
 from tests.actors.audit.shop import Shop, boss_of
 from tests.support import PATIENCE, calling, intercept, scripted, tags
 
@@ -43,6 +43,7 @@ def test_p2_a_backup_from_any_moment_repeats_no_effect(new_location, monkeypatch
             asked |= {(item.kind, item.tool) for item in log.pending()}
         assert len(paid) == len(sent) == 2
         assert audit.verify(copy).ok and audit.replay_all(copy).ok
+        assert not any(views.check(copy, name).differences for name in ("runs", "queues", "outbox"))
     assert asked == {
         ("approval", "pay"),
         ("unknown_outcome", "pay"),

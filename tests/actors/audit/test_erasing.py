@@ -16,6 +16,7 @@ from refold import (
     open_log,
     sender,
     tool,
+    views,
 )
 from refold.actors.audit.erasing import Eraser, Wanted
 from tests.actors.audit.forging import records_of
@@ -169,6 +170,7 @@ def test_an_erased_run_gives_up_the_case_that_it_held(rt, location):
     audit.erase(location, run_id=holder.run_id)
     assert behind.wait().status == "completed"
     assert audit.replay_all(location).ok
+    assert not any(views.check(location, name).differences for name in ("runs", "queues", "outbox"))
 
 
 def test_retention_keeps_a_live_forks_source_and_a_waiting_approval(location):
