@@ -29,6 +29,7 @@ from refold.store.opening import open_store
 from refold.testing import Call, Reply, ScriptedModel
 from refold.views import ModelReplied, ToolFinished, projection
 
+BUILT_IN = "runs", "queues", "outbox"
 STEPS, AT_ONCE = 20, 64
 EVENTS_PER_RUN = 2 * STEPS + 1
 REFOLD = [sys.executable, "-m", "refold"]
@@ -162,7 +163,9 @@ def main():
             measure("rebuild per run, one core", events, *by_run, "--workers", 1)
             measure("rebuild per run", events, *by_run)
             if options.built_in:
-                measure("rebuild --check, built-in views", events, "rebuild", "--check", *on)
+                measure(
+                    "rebuild --check, built-in views", events, "rebuild", "--check", *BUILT_IN, *on
+                )
             for at_once in (1, AT_ONCE):
                 asyncio.run(throughput(log, at_once, options.seconds))
 

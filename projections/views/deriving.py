@@ -23,6 +23,7 @@ class Derived:
 
     def __init__(self, loader: Loader, stream: bytes) -> None:
         self.stream, self.seq = stream, 0
+        self.bytes_read = 0
         self.view: str | None = None
         self.rows: Rows = {}
         self.wake: tuple[str, int] | None = None
@@ -36,6 +37,7 @@ class Derived:
         if not (records := self._loader.checked(self.stream, self.seq)):
             return
         self.seq, self._time = records[-1].seq, records[-1].time
+        self.bytes_read += sum(len(record.body) for record in records)
         if not records[0].body:
             self.rows, self.wake = {}, None
             return

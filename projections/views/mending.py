@@ -44,6 +44,7 @@ from refold.store.opening import open_store
 from refold.store.paging import Progress
 
 PAGE = 256
+GROUP_BYTES = 2 * 2**20
 MAX_BUCKETS = 2**20
 SUSPECT_KEYS = 50_000
 COST_IN_SIMPLE_FOLDS = 5
@@ -67,26 +68,32 @@ class _Mender:
 
     def work(self, tell: Callable[[int], None]) -> None:
         done = 0
-        for heads in self._heads():
-            derived = [each for head in heads if (each := self._derive(head.stream))]
-            by_stream = {head.stream: head for head in heads}
-            self._settle([(each, by_stream[each.stream], ()) for each in derived])
-            for each in derived:
-                self._tally(each.stream, each.rows)
-                if each.view in self.found:
-                    self.found[each.view].rows += len(each.rows)
-            tell(done := done + sum(head.seq for head in heads))
+        for group in self._groups():
+            self._settle([(derived, head, ()) for derived, head in group])
+            for derived, head in group:
+                done += head.seq
+                self._tally(head.stream, derived.rows)
+                if derived.view in self.found:
+                    self.found[derived.view].rows += len(derived.rows)
+            tell(done)
         for stream, key in self._keys():
             self._tally(stream, (key,))
         if any(self._buckets):
             self._remove_strays()
 
-    def _heads(self) -> Iterator[list[Head]]:
+    def _groups(self) -> Iterator[list[tuple[Derived, Head]]]:
+        """Folded streams: enough to share a commit, and few enough to keep in memory."""
         first, stop = self._order.first, self._order.stop
         after = bytes([first - 1]) + b"\xff" * 15 if first else b""
         while heads := [h for h in self._store.heads(after, PAGE) if h.stream[0] < stop]:
-            yield [head for head in heads if head.seq and head.stream != ERASURES]
-            after = heads[-1].stream
+            group, weight, after = [], 0, heads[-1].stream
+            for head in heads:
+                if head.seq and head.stream != ERASURES and (each := self._derive(head.stream)):
+                    group.append((each, head))
+                    if (weight := weight + each.bytes_read) > GROUP_BYTES:
+                        yield group
+                        group, weight = [], 0
+            yield group
 
     def _keys(self) -> Iterator[tuple[bytes, bytes]]:
         for table in TABLES:
