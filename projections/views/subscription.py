@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Self
 
 import msgspec
@@ -178,6 +178,13 @@ class Subscription:
 
     async def aack(self, notice: Notice) -> None:
         await asyncio.to_thread(self.ack, notice)
+
+    def forget(self) -> None:
+        """Remove the cursor and close. The next consumer of this name starts from the beginning."""
+        with self._lock:
+            store, self._store = self._open_store(), None
+            with closing(store), self._seat:
+                self._seat.commit({b"S" + self._stream: None})
 
     @property
     def _place(self) -> tuple[int, int]:

@@ -61,6 +61,16 @@ def test_a_subscription_has_one_consumer_at_a_time(anywhere):
         feed.poll(0)
 
 
+def test_a_forgotten_subscription_leaves_no_cursor(location):
+    say(location, "a")
+    with starts(location) as feed:
+        feed.ack(feed.poll()[0])
+        feed.forget()
+    assert view_status(location) == []
+    with starts(location) as feed:
+        assert texts(feed.poll(0)) == ["a"]
+
+
 def test_p9_an_account_has_its_own_events_and_its_own_cursor(location):
     say(location, "ours", account="acme")
     say(location, "theirs", account="globex")
