@@ -5,7 +5,6 @@ rich takes longer to import than most commands take to run, so it is imported on
 """
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,23 +15,16 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
+from refold.events.display import UNSAFE
+from refold.events.display import safe as safe
 from refold.events.messages import Usage
 from refold.events.values import plain
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-# Controls but tab and newline; what reorders text or breaks a line unseen; lone surrogates.
-_UNSAFE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _STATUS_COLOURS = {"completed": "green", "waiting": "yellow", "aborted": "red", "failed": "red"}
 _encode = msgspec.json.Encoder(enc_hook=plain).encode
-
-
-def safe(text: str) -> str:
-    """The text with whatever a terminal would obey written out as an escape."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int | None = None) -> str:
@@ -43,7 +35,7 @@ def one_line(text: str, limit: int | None = None) -> str:
 
 def json_text(value: object) -> str:
     """One line of JSON that is also safe for a terminal. Takes structs, UUIDs and datetimes."""
-    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(value).decode())
+    return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", _encode(value).decode())
 
 
 def print_json(value: object) -> None:
