@@ -87,23 +87,14 @@ class Courier:
         self, stream: bytes, event: Event | None, claim: Claim = Claim.RELEASE
     ) -> None:
         """Record what was learnt of the world, however long the log takes to accept it."""
-        while True:
-            try:
-                await self._record(stream, event, claim)
-                return
-            except (AlreadyDecided, NotFound):  # a person has settled it meanwhile
-                if event is None:
-                    raise
-                event = None
-            except DamagedLog:
-                raise
-            except StoreError as error:
-                log_failure("a commit failed and will be tried again", error)
-                await asyncio.sleep(0.5)
+        try:
+            await _insist(lambda: self._record(stream, event, claim))
+        except (AlreadyDecided, NotFound):  # a person has settled it meanwhile
+            await _insist(lambda: self._record(stream, None, claim))
 
     async def _attend(self, stream: bytes, sender: Sender) -> None:
         try:
-            await self._advance(stream, sender)
+            await _insist(lambda: self._advance(stream, sender))
             self._nudge()
         except (Held, Erased):
             pass
@@ -144,6 +135,19 @@ class Courier:
             return None if sending.cancelled() else sending.result()
         finally:
             sending.cancel()
+
+
+async def _insist(work: Callable[[], Awaitable[object]]) -> None:
+    """Try until the log takes it. A commit that raised may have landed, and left us the holder."""
+    while True:
+        try:
+            await work()
+            return
+        except DamagedLog:
+            raise
+        except StoreError as error:
+            log_failure("a commit failed and will be tried again", error)
+            await asyncio.sleep(0.5)
 
 
 def _ended(sender: Sender, row: Delivery, outcome: Any, detail: str) -> SendEnded:

@@ -21,6 +21,7 @@ from refold.events.errors import RefoldError
 from refold.events.ids import RunId
 from refold.projections.results import result_of
 from refold.projections.state import RunState
+from refold.store.interface import ERASURES
 
 POLL_SECONDS = 0.05
 REMEMBERED_CONTEXTS = 16_384
@@ -240,18 +241,15 @@ class Dispatcher:
 
     async def _tell_watchers(self, size: int) -> None:
         """Wake those who wait on runs that other processes have appended to."""
-        seen, self._seen = self._seen, size
-        if size == seen:
+        if size == self._seen:
             return
-        actors = self.actors
-        elsewhere = {
-            r.bytes: r for r in self.watchers.runs() if not (r in actors and actors[r].holding)
-        }
-        if elsewhere:
-            for stream in (
-                await self.services.io.run(self._streams_between, seen, size) & elsewhere.keys()
-            ):
-                self.watchers.announce(elsewhere[stream], None)
+        held = {run_id for run_id, actor in self.actors.items() if actor.holding}
+        if elsewhere := self.watchers.runs() - held:
+            streams = await self.services.io.run(self._streams_between, self._seen, size)
+            for run_id in elsewhere:
+                if run_id.bytes in streams or ERASURES in streams:
+                    self.watchers.announce(run_id, None)
+        self._seen = size
 
     def _streams_between(self, after: int, size: int) -> set[bytes]:
         streams: set[bytes] = set()

@@ -13,7 +13,7 @@ from refold.actors.bridge import Bridge, blocking, on_loop
 from refold.actors.dispatcher import Dispatcher
 from refold.actors.following import Chunk
 from refold.actors.forking import ForkOptions, start_fork
-from refold.actors.inputs import UserInput, messages_of
+from refold.actors.inputs import UserInput, check_name, messages_of
 from refold.agents.agent import Agent
 from refold.events.codec import storable
 from refold.events.errors import InvalidInput
@@ -54,9 +54,11 @@ class RunHandle:
         return result
 
     @on_loop
-    async def acancel(self, reason: str = "") -> None:
+    async def acancel(self, reason: str = "", *, by: str | None = None) -> None:
         """Abort the run and its sub-agents, keeping what is done. Harmless if it has ended."""
-        await self._dispatcher.send(self.run_id, storable(CancelRequested(reason)))
+        if by is not None:
+            check_name("`by`, the name of who cancels,", by)
+        await self._dispatcher.send(self.run_id, storable(CancelRequested(reason, by)))
 
     @on_loop
     async def asend(self, message: UserInput) -> None:

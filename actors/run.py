@@ -47,7 +47,7 @@ class RunActor(LoopActor):
         self.journal: Journal | None = None
         self.step: StepActor | None = None
         self.summoned = summoned
-        """Whether it is here because the run fell due, and has yet to answer that wake."""
+        """Whether the log may count on it: it must not leave before it has claimed or released."""
         self._host, self._services = host, host.services
         self._scope = RunScope(host.services, host.remember)
         self._mail = Mailbox()
@@ -115,7 +115,9 @@ class RunActor(LoopActor):
             except Conflict:
                 pass
             except StoreError as error:
-                if isinstance(error, DamagedLog) or not self.holding or self._host.cutting_off:
+                # The commit may have landed, and then the log says that we hold the run.
+                self.summoned |= self.driving
+                if isinstance(error, DamagedLog) or not self.summoned or self._host.cutting_off:
                     raise
                 # A result that is only in memory is worth waiting for: it may be a payment's.
                 log_failure("a commit failed and will be tried again", error, self.run_id)
@@ -163,9 +165,11 @@ class RunActor(LoopActor):
             if type(start) is not ev.RunStarted:
                 raise NotFound(f"there is no run {self.run_id}")
             journal = await Journal.start(services, self.run_id, start)
-        if self.holding and journal.state.resumptions == self._resumptions:
-            self._act(journal.state)  # on a commit that went through although it raised
+        state = journal.state
+        if self.holding and state.driven and state.resumptions == self._resumptions:
+            self._act(state)  # on a commit that went through although it raised
         elif self.driving:
+            self.summoned = True
             self._step_down(Role.GUEST)
         self.journal = journal
         return journal

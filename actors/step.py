@@ -75,7 +75,10 @@ class StepActor(LoopActor):
                 self._interrupt(event)
 
     def next_outcome(self) -> ev.Input | None:
-        """The outcome of the next call, if it has come. Outcomes go to the run in call order."""
+        """The outcome of the next call, if it has come. Outcomes go to the run in call order.
+
+        They stay here as well, since the commit that takes one may be refused.
+        """
         state = self.state
         if (
             not self._held
@@ -84,7 +87,7 @@ class StepActor(LoopActor):
         ):
             return None
         call = state.calls[state.answered]
-        outcome = self._held.pop((call.index, call.attempt), None)
+        outcome = self._held.get((call.index, call.attempt)) if call.status == "running" else None
         if type(outcome) is ev.ToolFinished and outcome.changes and call.overlaps_from < call.index:
             return self._revalidated(outcome, outcome.changes)
         return outcome

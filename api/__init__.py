@@ -4,6 +4,7 @@ from refold.actors.dispatcher import RuntimeClosed
 from refold.actors.following import Chunk
 from refold.actors.handle import RunHandle
 from refold.actors.runtime import Runtime
+from refold.actors.stats import Stats
 from refold.agents.agent import Agent
 from refold.agents.context import RunContext, ToolContext, UnknownOutcome
 from refold.agents.middleware import Middleware, ProposedCall, Skip, Terminate
@@ -68,6 +69,7 @@ __all__ = [
     "Settings",
     "Skip",
     "StateKey",
+    "Stats",
     "StepId",
     "Stop",
     "StoreError",

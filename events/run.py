@@ -159,6 +159,7 @@ class LogRestored(Input, tag="log_restored", frozen=True):
 
 class CancelRequested(Input, tag="cancel_requested", frozen=True):
     reason: str = ""
+    by: str | None = None
 
 
 class MessageSent(Input, tag="message_sent", frozen=True):

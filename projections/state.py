@@ -336,6 +336,10 @@ class RunState(Struct, kw_only=True):
         return any(call.status == "running" for call in self.calls[self.answered :])
 
     @property
+    def in_doubt(self) -> bool:
+        return any(item.shown.kind == "unknown_outcome" for item in self.items.values())
+
+    @property
     def alarm(self) -> int | None:
         """The next time at which a deadline passes, an approval expires or a reconciler is due."""
         deadline = None if self.ending else self.budget.deadline

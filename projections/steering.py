@@ -164,7 +164,7 @@ class RequestAgent(Value, tag="request", frozen=True):
     agent: str
 
 
-class Handoff(Value, tag="activate", frozen=True):
+class Handoff(Value, frozen=True):
     active_agent: str | None = None
     requested_agent: str | None = None
     origin: str | None = None
@@ -173,15 +173,19 @@ class Handoff(Value, tag="activate", frozen=True):
     """What the agents on the way here forbade."""
 
 
-class ActiveAgentKey(StateKey[Handoff, RequestAgent | Handoff | Clear]):
+class ActivateAgent(Value, tag="activate", frozen=True):
+    handoff: Handoff
+
+
+class ActiveAgentKey(StateKey[Handoff, RequestAgent | ActivateAgent | Clear]):
     KEY = "agent_handoff"
     SCOPE = Scope.Thread
 
     @classmethod
-    def apply(cls, value: Handoff, update: RequestAgent | Handoff | Clear) -> Handoff:
+    def apply(cls, value: Handoff, update: RequestAgent | ActivateAgent | Clear) -> Handoff:
         if isinstance(update, RequestAgent):
             return structs.replace(value, requested_agent=update.agent)
-        return update if isinstance(update, Handoff) else Handoff()
+        return update.handoff if isinstance(update, ActivateAgent) else Handoff()
 
 
 class ScheduledAction(Value, tag="push", frozen=True):

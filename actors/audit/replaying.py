@@ -55,7 +55,7 @@ def is_due(state: RunState, errand: Errand, time: int) -> bool:
     """An errand takes time, so it fell due at some moment since the event before its outcome."""
     if plan(state, time) is errand:
         return True
-    since = (state.updated_at, *(item.due for item in state.items.values()))
+    since = (state.started_at, state.updated_at, *(item.due for item in state.items.values()))
     return any(t is not None and t <= time and plan(state, t) is errand for t in since)
 
 

@@ -138,7 +138,7 @@ def answer(state: RunState, content: Content, is_error: bool) -> None:
     change_call(state, call.index, status="answered", result=message.parts[0])
     state.answered += 1
     state.errors = state.errors + 1 if is_error else 0
-    if call.status != "unknown":  # an effect that may have happened keeps its case locked
+    if state.case_turn and not state.in_doubt:  # an effect that may have happened keeps its case
         leave_case(state)
     enter_phase(state, "after_tool", call.index)
     if state.answered == len(state.calls):

@@ -22,7 +22,7 @@ from refold.projections.fold.common import (
 )
 from refold.projections.keys import update_of, value_of
 from refold.projections.state import Budget, RunState
-from refold.projections.steering import ActiveAgentKey, Handoff
+from refold.projections.steering import ActivateAgent, ActiveAgentKey, Handoff
 
 N = TypeVar("N", int, float)
 
@@ -124,7 +124,8 @@ def _paused(state: RunState, event: ev.RunPaused, sources: Sources) -> None:
 @on(ev.CancelRequested)
 def _cancel_requested(state: RunState, event: ev.CancelRequested, sources: Sources) -> None:
     if state.ending is None:
-        state.stop = state.stop or ev.RunEnding("aborted", ev.Reason("cancelled", event.reason))
+        detail = ", ".join(filter(None, (event.reason, event.by and f"by {event.by}")))
+        state.stop = state.stop or ev.RunEnding("aborted", ev.Reason("cancelled", detail))
         stir(state)
 
 
@@ -197,6 +198,6 @@ def _handed_off(state: RunState, event: ev.HandedOff, sources: Sources) -> None:
     inherited = before.forbid if before.origin == state.start.agent else ()
     state.forbid = tuple(sorted({*state.forbid, *inherited, *state.agent.definition.forbid}))
     handoff = Handoff(event.agent, None, state.start.agent, state.forbid)
-    write_keys(state, (update_of(ActiveAgentKey, handoff),))
+    write_keys(state, (update_of(ActiveAgentKey, ActivateAgent(handoff)),))
     _note_prompt(state)
     relist(state)

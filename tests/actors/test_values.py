@@ -15,7 +15,9 @@ def stored(log):
     return "".join(repr(entry.event) for entry in log.follow(timeout=0))
 
 
-def test_lone_surrogates_become_replacement_characters_everywhere(rt, ledger):
+def test_lone_surrogates_become_replacement_characters_everywhere(rt, ledger, caplog):
+    caplog.set_level("CRITICAL", "refold")  # a captured traceback could not cross between workers
+
     def echo(text: str):
         ledger.add("ran")
         return {"text": text + "\udc80", "k\ud800": float("nan")}

@@ -2,7 +2,6 @@
 
 import click
 
-from refold.actors.inputs import check_name
 from refold.actors.runtime import Runtime
 from refold.cli.items import decision_options
 from refold.cli.lookup import find_run, short
@@ -18,13 +17,12 @@ def command(
     run: str, reason: str, by: str, location: str, account: str | None, as_json: bool
 ) -> None:
     """Abort a run and its sub-agents, keeping what is done."""
-    check_name("--by", by)
     with open_log(location, account=account) as log:
         run_id = find_run(log, run)
         ended = log.run(run_id).status not in ("running", "waiting")
         if not ended:
             with Runtime(location) as runtime:
-                runtime.get(run_id).cancel(f"{reason} (by {by})" if reason else f"by {by}")
+                runtime.get(run_id).cancel(reason, by=by)
         status = log.run(run_id).status
     if as_json:
         print_json({"run_id": run_id, "status": status})

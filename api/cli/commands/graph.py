@@ -125,7 +125,7 @@ def _run(run_id: RunId, graphs: Graphs) -> Node:
 def _step(step: StepNode, graphs: Graphs) -> Node:
     last = step.attempts[-1]
     facts = [
-        f"step {step.iteration}",
+        f"step {step.iteration - 1}",
         last.model,
         "running" if last.status == "running" else _duration(step.duration_ms),
         _tokens(step.prompt_tokens, step.completion_tokens),

@@ -95,7 +95,7 @@ def test_with_no_host_a_decision_says_that_it_waits_and_a_cancel_ends_the_run(ho
     assert "when a runtime opens with the agent support" in refold("approve", "a").out
     assert refold("cancel", "b", "--reason", "spam", "--by", "bo", "--json").objects
     [run] = refold("runs", "--status", "aborted", "--json").objects
-    assert run["reason"] == "cancelled: spam (by bo)"
+    assert run["reason"] == "cancelled: spam, by bo"
     assert "had already ended: aborted" in refold("cancel", "b").out
 
 

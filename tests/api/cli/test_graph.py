@@ -32,15 +32,15 @@ def test_the_tree_nests_a_sub_agent_under_its_call(log):
     out = refold("graph", "ticket", "--log", log).out
     assert [re.match(r"\W*\w+( \d)?", line)[0] for line in out.splitlines()] == [
         "desk",
-        "├─ step 1",
+        "├─ step 0",
         "│  ├─ helper",
         "│  │  └─ helper",
-        "│  │     ├─ step 1",
+        "│  │     ├─ step 0",
         "│  │     │  └─ lookup",
-        "│  │     ├─ step 2",
+        "│  │     ├─ step 1",
         "│  │     └─ completed",
         "│  └─ lookup",
-        "├─ step 2",
+        "├─ step 1",
         "└─ completed",
     ]
     assert "\\x1b[31m [red]" in out
