@@ -1,4 +1,4 @@
-"""Audit a log: verify, anchor, replay, compare, export, erase and back up.
+"""Audit a log: verify, anchor, replay, compare, export, erase, back up and copy.
 
 Each function takes an open `Log` or its location, and works while other processes write. Each has
 an awaitable twin whose name starts with `a`. `progress` is told how much is done, and of how much.
@@ -43,6 +43,7 @@ __all__ = [
     "Verdict",
     "aanchor",
     "abackup",
+    "acopy",
     "adiff",
     "aerase",
     "aexport_bundle",
@@ -52,6 +53,7 @@ __all__ = [
     "averify",
     "averify_bundle",
     "backup",
+    "copy",
     "diff",
     "erase",
     "export_bundle",
@@ -217,6 +219,15 @@ def backup(log: Log | Location, target: Location, *, progress: Progress | None =
         return copying.backup(opened._store, target, progress)
 
 
+def copy(log: Log | Location, target: Location, *, progress: Progress | None = None) -> int:
+    """Move a log to another place or back end, resumably, and return its number of records.
+
+    Unlike a backup, it finishes only once no runtime has the source open.
+    """
+    with _opened(log, whole="a copy") as opened:
+        return copying.copy(opened._store, target, progress)
+
+
 def _awaitable(function: Callable[_P, _T]) -> Callable[_P, Awaitable[_T]]:
     async def in_thread(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         return await asyncio.to_thread(function, *args, **kwargs)
@@ -232,6 +243,7 @@ aexport_bundle = _awaitable(export_bundle)
 averify_bundle = _awaitable(verify_bundle)
 aerase = _awaitable(erase)
 abackup = _awaitable(backup)
+acopy = _awaitable(copy)
 
 
 def _block(work: Coroutine[Any, Any, _T]) -> _T:
