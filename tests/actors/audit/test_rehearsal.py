@@ -22,6 +22,8 @@ from refold.testing import assert_commutes, assert_replays, assert_tool_sequence
 from tests.actors.audit.shop import Shop, Total, boss_of, parrot
 from tests.support import calling, scripted
 
+pytestmark = pytest.mark.both_back_ends
+
 
 @pytest.fixture
 def diverges(rt):

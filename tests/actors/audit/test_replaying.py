@@ -24,6 +24,8 @@ from tests.actors.audit.forging import replacing, rewritten
 from tests.actors.audit.shop import Shop, Total, boss_of, parrot
 from tests.support import Gate, calling, scripted
 
+pytestmark = pytest.mark.both_back_ends
+
 
 class Counting(Middleware):
     def on_run_start(self, ctx):
