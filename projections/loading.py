@@ -1,5 +1,6 @@
 """Reading streams from a store and folding them into states."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -100,30 +101,32 @@ class Loader:
 
     def definition(self, digest: str) -> Recorded:
         if (known := self._definitions.get(digest)) is None:
-            match timeline_of(self.checked(codec.definition_stream(digest))):
+            named = re.fullmatch("[0-9a-f]{64}", digest)
+            match named and timeline_of(self.checked(codec.definition_stream(digest))):
                 case [(_, [AgentDefined(definition)])] if codec.digest_of(definition) == digest:
                     known = self._definitions[digest] = Recorded(definition, digest)
                 case _:
-                    raise DamagedLog(f"the log lacks the agent definition {digest}")
+                    raise DamagedLog(f"the log lacks the agent definition {digest[:64]!r}")
         return known
 
     def heritage(self, previous: RunId) -> Heritage:
         heritage = None
-        for run_id, timeline in reversed(self._lineage(previous)):
+        for run_id, timeline in reversed(self._lineage(previous).items()):
             heritage = bequest(fold_run(run_id, timeline, Given(self, heritage)))
         return heritage or (History(), {})
 
     def prefix(self, run_id: RunId, step: int) -> RunState | None:
         return before_step(self, run_id, step)
 
-    def _lineage(self, latest: RunId) -> list[tuple[RunId, Timeline]]:
+    def _lineage(self, latest: RunId) -> dict[RunId, Timeline]:
         """A thread's runs from the latest back, as far as its last compaction reaches."""
-        lineage = []
+        lineage: dict[RunId, Timeline] = {}
         needed: int | None = None
         run_id: RunId | None = latest
         while run_id is not None and (needed is None or needed > 0):
-            timeline = timeline_of(self.checked(run_id.bytes))
-            lineage.append((run_id, timeline))
+            if run_id in lineage:
+                raise DamagedLog(f"run {run_id} is among its own predecessors")
+            timeline = lineage[run_id] = timeline_of(self.checked(run_id.bytes))
             events = [event for _, batch in timeline for event in batch]
             if needed is not None:
                 needed -= len(fold_run(run_id, timeline, Given(self)).messages)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from refold.agents.model import ModelError
 
 _LONGEST_MESSAGE = 2000
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_MALFORMED = (ArithmeticError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 # Codes that overrule the status: an empty account is a 429, and a garbled call on Groq is a 400.
 _OUT_OF_FUNDS = re.compile("insufficient_quota|credit_balance|spend_limit|usage_limit")

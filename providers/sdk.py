@@ -13,7 +13,7 @@ from contextlib import aclosing, nullcontext
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from msgspec import json
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from refold.agents.model import ModelError
 from refold.events.errors import InvalidInput, MissingExtra
@@ -166,6 +166,7 @@ def completion(
         parts[-1] = replace(last, arguments="{")
     if finish == "end_turn" and any(type(part) is ToolCall for part in parts):
         finish = "tool_use"
+    usage = usage and Usage(*(max(count, 0) for count in astuple(usage)))  # nothing earns budget
     return Completion(tuple(parts), finish, usage, str(id) if id else None, word)
 
 
