@@ -410,6 +410,8 @@ class HandedOff(Input, tag="handed_off", frozen=True):
 class CompactionStarted(Decision, tag="compaction_started", frozen=True):
     keep: int
     """How many of the latest messages stay."""
+    request: str | None = None
+    """The digest of the request for a summary."""
 
 
 class SavedKey(Value, frozen=True):

@@ -17,10 +17,11 @@ from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.messages import Message
 from refold.events.requests import Request
-from refold.events.run import Event, RunStarted, StepStarted
+from refold.events.run import CompactionStarted, Event, RunStarted, StepStarted
 from refold.projections import queries
 from refold.projections.builtin import read_key
 from refold.projections.cases import Cases, CaseState
+from refold.projections.compaction import split, summary_request
 from refold.projections.graph import ExecutionGraph, RunTelemetry, graph_of, telemetry_of
 from refold.projections.keys import Case, StateKey, value_of
 from refold.projections.loading import Given, Loader, Timeline, fold_run, timeline_of, unfold
@@ -147,15 +148,20 @@ class Log:
         """The run's own transcript. Compaction takes nothing from it."""
         return transcript_of(*self._timeline(run_id), Given(self._loader))
 
-    def request(self, run_id: RunName, step: int) -> Request:
-        """What the model was given in a step. Steps count from 0, as `Request.iteration` does."""
+    def request(self, run_id: RunName, step: int, *, summary: bool = False) -> Request:
+        """What the model was given in a step, counted from 0, or for the `summary` before it."""
         known, timeline = self._timeline(run_id)
         for _, event, state in unfold(known, timeline, self._loader):
             if type(event) is RunStarted and event.fork and step in range(event.fork.step):
-                return self.request(event.fork.source, step)
-            if type(event) is StepStarted and event.step == step and state.step is not None:
+                return self.request(event.fork.source, step, summary=summary)
+            if summary:
+                if type(event) is CompactionStarted and event.request and state.steps == step:
+                    return summary_request(state, split(state.history, event.keep)[1])
+            elif type(event) is StepStarted and event.step == step and state.step is not None:
                 request = request_of(state, state.step)
                 return replace(request, messages=list(request.messages))
+        if summary:
+            raise NotFound(f"run {known} has no summary before step {step!r}")
         raise NotFound(f"run {known} has no step {step!r}: it has {state.steps}, counted from 0")
 
     def graph(self, run_id: RunName) -> ExecutionGraph:

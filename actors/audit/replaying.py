@@ -10,13 +10,13 @@ from typing import Any
 from refold.actors.audit.findings import Differs, Divergence, Replay, Replays, expect
 from refold.actors.audit.survey import runs_by_thread
 from refold.actors.decisions import Errand, accept, plan
-from refold.actors.decisions.compaction import split
 from refold.actors.decisions.planning import wanted_agent
 from refold.actors.hooks import due_phase
 from refold.events import run as ev
 from refold.events.codec import UnreadableRecord
 from refold.events.errors import NotFound, RefoldError
 from refold.events.ids import RunId
+from refold.projections.compaction import split
 from refold.projections.fold import Sources, begin, fold
 from refold.projections.loading import (
     Heritage,

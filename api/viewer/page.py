@@ -54,7 +54,11 @@ class Sections:
     def transcript(self) -> Values:
         messages = self._run.state.messages
         steps = {index: step for step, index in self._replies.items()}
-        return {"window": _window(self._wanted, MESSAGES, len(messages)), "all": messages, "steps": steps}
+        return {
+            "window": _window(self._wanted, MESSAGES, len(messages)),
+            "all": messages,
+            "steps": steps,
+        }
 
     def requests(self) -> Values:
         run, wanted = self._run, self._wanted

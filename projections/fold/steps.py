@@ -7,6 +7,7 @@ import msgspec
 
 from refold.events import run as ev
 from refold.events.messages import Message, Text, ToolCall
+from refold.projections.compaction import SUMMARY_HEADING
 from refold.projections.entries import reply_message
 from refold.projections.fold.common import (
     Sources,
@@ -28,7 +29,6 @@ from refold.projections.steering import (
     ToolFilterState,
 )
 
-SUMMARY_HEADING = "[Summary of prior conversation]\n"
 LONGEST_CYCLE = 4
 _USED_UP: tuple[tuple[type[StateKey[Any, Any]], object], ...] = (
     (ContextMessageStore, Emitted()),

@@ -114,10 +114,12 @@ def test_p4_a_turn_in_a_fresh_process_is_the_same_and_reads_only_what_compaction
 
 
 def test_a_summary_is_counted_and_one_that_fails_loses_nothing(rt):
+    asked = []
     summaries = [ModelError("down"), Reply("They talked.", usage=Usage(50, 5))]
 
     def model(request):
         if request.prompt:
+            asked.append(request)
             if isinstance(summary := summaries.pop(0), Exception):
                 raise summary
             assert "user: one" in request.messages[0].text
@@ -135,6 +137,7 @@ def test_a_summary_is_counted_and_one_that_fails_loses_nothing(rt):
     )
     assert third.output.strip() == "[Summary of prior conversation]\nThey talked. three"
     assert third.usage == Usage(50, 5)
+    assert [rt.log.request(run.run_id, 0, summary=True) for run in (second, third)] == asked
 
 
 @dataclass
