@@ -9,8 +9,9 @@ from unicodedata import east_asian_width
 
 from msgspec import Struct, field
 
+from refold.events.display import safe
 from refold.viewer.outline import Node, tooltip
-from refold.viewer.rendering import duration, safe
+from refold.viewer.rendering import duration
 
 WIDTH, BRANCH, GAP, INDENT, PADDING, SPINE = 216, 36, 18, 40, 14, 20
 LINE, TITLE_COLUMNS, FACT_COLUMNS = 16, 26, 32

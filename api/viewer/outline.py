@@ -72,10 +72,11 @@ class Outliner:
     def _step(self, run: Run, step: StepTrace) -> Iterator[Node]:
         (drawn,) = graph_of(replace(run.trace, steps=[step], handoffs=[], compactions=[])).steps
         *earlier, (last, attempt) = zip(drawn.attempts, step.attempts, strict=True)
+        title = f"Step {step.start.step:,}"
         for number, pair in enumerate(earlier, 1):
-            yield _attempt("retry", f"Attempt {number}", *pair)
+            yield _attempt("retry", f"{title}, try {number}", *pair)
         href = self._link(run.id, step.start.step)
-        node = _attempt("step", f"Step {drawn.iteration:,}", last, attempt)
+        node = _attempt("step", title, last, attempt)
         if step.reply:
             used = tokens(step.reply.usage or Usage())
             node = replace(node, facts=(last.model, used))

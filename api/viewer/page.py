@@ -30,8 +30,7 @@ class Wanted(Struct, frozen=True):
 
     tab: str = "overview"
     page: int | None = None
-    step: int | None = None
-    """From 1, as the pages count."""
+    step: int = 0
     record: int | None = None
     """Among the run's own, from 1."""
 
@@ -66,7 +65,7 @@ class Sections:
             return {"additions": list(requests.additions(run))}
         if not run.state.steps:
             return {"additions": []}
-        step = Window.at(wanted.step or 1, 1, run.state.steps)
+        step = Window.at(wanted.step + 1, 1, run.state.steps)
         request = run.log.request(run.id, step.start)
         total = len(request.messages)
         window = Window.at(wanted.page or total, MESSAGES, total)  # its latest messages first

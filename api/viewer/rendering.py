@@ -1,6 +1,5 @@
 """From templates to HTML. Whatever a template prints is escaped, with its controls spelled out."""
 
-import re
 from base64 import b64encode
 from datetime import datetime
 from functools import cache
@@ -11,6 +10,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from refold.events.display import safe
 from refold.events.errors import MissingExtra
 from refold.events.messages import Usage
 from refold.events.values import plain
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 TEMPLATES = Path(__file__).with_name("templates")
-_UNSAFE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
 _encode = msgspec.json.Encoder(enc_hook=plain).encode
 _TONES = {
     **dict.fromkeys(("completed", "succeeded", "committed", "resolved", "delivered"), "good"),
@@ -31,10 +28,6 @@ _TONES = {
     **dict.fromkeys(("approval", "question", "unknown_outcome", "blocked", "active"), "open"),
     **dict.fromkeys(("running", "in_progress", "dispatching"), "live"),
 }
-
-
-def safe(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def compact(value: object) -> str:

@@ -104,7 +104,7 @@ class Site:
 
     def _request(self, query: QueryParams) -> Response:
         run = read_run(self._log, self._named(query.get("id", "")))
-        request = self._log.request(run.id, (_parsed(query, Wanted).step or 1) - 1)
+        request = self._log.request(run.id, _parsed(query, Wanted).step)
         return Response(pretty(request), media_type="application/json")
 
     def _record(self, query: QueryParams) -> Response:

@@ -5,13 +5,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from refold.events.display import safe
 from refold.events.errors import InvalidInput
 from refold.projections.builtin import BUILTIN_KEYS, DerivedKey, read_key
 from refold.projections.keys import StateKey, Trail
 from refold.projections.loading import fold_run
 from refold.projections.state import RunState
 from refold.viewer.reading import Run, shared_start
-from refold.viewer.rendering import compact, pretty, safe
+from refold.viewer.rendering import compact, pretty
 
 Keys = Mapping[str, type[StateKey[Any, Any]]]
 Edit = tuple[str, int, int, list[str]]

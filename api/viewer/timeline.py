@@ -46,9 +46,12 @@ def bars_of(nodes: Sequence[Node]) -> list[Bar]:
 
 def _timed(nodes: Sequence[Node], depth: int) -> Iterator[tuple[Node, int, int, int | None]]:
     for node in nodes:
-        if node.span is not None:
-            yield node, depth, *node.span
-        yield from _timed((*node.branches, *node.sub_run), depth + 1)
+        rows = [(node, depth, *node.span)] if node.span else []
+        if node.kind == "call":  # its approval comes before it, and the settling of a doubt after
+            yield from sorted([*rows, *_timed(node.branches, depth)], key=lambda row: row[2])
+            yield from _timed(node.sub_run, depth + 1)
+        else:
+            yield from (*rows, *_timed(node.branches, depth + 1))
 
 
 def _places(changes: Counter[int]) -> dict[int, int]:
