@@ -1,0 +1,117 @@
+"""Faults that the simulation has found. Any change to the runtime shifts what a seed plays, so
+each is pinned by a setting in which most ranges of seeds run into it."""
+
+import asyncio
+import time
+
+import pytest
+
+from refold import Agent, NotFound, Runtime, ToolContext, audit, tool
+from refold.projections.turns import case_stream
+from refold.store.interface import ANY
+from refold.testing import FunctionModel
+from tests.simulation.cast import Order
+from tests.simulation.world import simulate
+from tests.support import calling, result_texts, scripted
+
+PLAIN = {
+    "traits": (False, None, None, False),
+    "rates": {},
+    "agenda": ["start"],
+    "processes": [True],
+    "threads": [None],
+    "pace": 0.4,
+    "max_active": 100,
+}
+UNCERTAIN = {"uncertain commit": 0.3}
+FOUND = {
+    "an uncertain release leaves no driver behind": {"rates": UNCERTAIN, "menu": ["burn"]},
+    "an uncertain claim orphans no run": {"rates": UNCERTAIN, "menu": ["helper"]},
+    "an uncertain claim orphans no delivery": {"rates": UNCERTAIN, "menu": ["post"]},
+    "a process that may no longer drive a run releases it": {
+        "rates": {"uncertain commit": 0.6},
+        "menu": ["look"],
+        "traits": (True, None, None, False),
+        "processes": [True, False],
+        "agenda": ["start", "crash", "cancel"],
+        "pace": 1,
+    },
+    "a deadline that passes during an errand replays": {
+        "traits": (True, None, ("seconds", 0.02), False),
+        "menu": ["amend"],
+        "calls": [3],
+    },
+    "an aborted run keeps the case of a call that is in doubt": {
+        "rates": {"lost answer": 0.6, "tool error": 0.5},
+        "menu": ["refund", "amend"],
+        "calls": [3],
+        "agenda": ["start", "start", "start", "cancel", "cancel"],
+        "pace": 0.2,
+        "hesitation": 10,
+    },
+    "a refused commit loses no outcome of an overlapping read": {
+        "rates": {"failed commit": 0.4},
+        "menu": ["look", "look", "missing"],
+        "agenda": ["start", "start", "start", "fill_disk", "start", "fill_disk"],
+        "calls": [3],
+    },
+    "a failed read loses no waiter's news": {
+        "rates": {"failed scan": 0.5},
+        "menu": ["helper"],
+        "processes": [True, True],
+        "max_active": 1,
+        "agenda": ["start", "start", "start"],
+    },
+    "no process reconciles a call that still runs in another": {
+        "rates": {"slow call": 0.7},
+        "menu": ["wire"],
+        "processes": [True, True, True],
+        "hesitation": 10,
+    },
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_that(name, request):
+    if name.startswith(("a process that may", "no process reconciles")):
+        request.applymarker(pytest.mark.xfail(reason="not mended yet"))
+    for world in simulate(range(100), **PLAIN | FOUND[name]):
+        assert world.failure is None, "\n".join(
+            [*world.lines(), f"seed {world.seed}", world.problem()]
+        )
+
+
+def test_that_whoever_waits_on_a_run_learns_of_its_erasure(location):
+    @tool(approval=True, approval_seconds=0.2)
+    def gated():
+        return "done"
+
+    async def hog(request):
+        await asyncio.Event().wait()
+
+    async def play():
+        async with Runtime(location, max_active=1, close_timeout=0) as rt:
+            run = await rt.astart(scripted(calling("gated"), tools=[gated]), "Go")
+            (item,) = (await run).pending
+            await rt.astart(Agent("hog", FunctionModel(hog)), "Take the only slot")
+            await asyncio.sleep(item.expires.timestamp() - time.time() + 0.01)
+            waiting = asyncio.ensure_future(run)  # it is due, and will get no further record
+            await asyncio.wait([waiting], timeout=0.1)
+            await audit.aerase(rt.log, run_id=run.run_id)
+            with pytest.raises(NotFound):
+                await asyncio.wait_for(waiting, 10)
+
+    asyncio.run(play())
+
+
+@pytest.mark.xfail(reason="not mended yet")
+def test_that_a_result_is_recorded_though_its_case_was_erased_meanwhile(rt):
+    @tool(case=(Order, "order"))
+    def refund(ctx: ToolContext, order: str):
+        ctx.case.update(1)
+        # As when its account is erased, and this run began just too late to be counted.
+        rt.log._store.erase({case_stream(None, Order.KEY, order): ANY}, 0)
+        return "refunded"
+
+    result = rt.run(scripted(calling("refund", order="A"), "Done.", tools=[refund]), "Go")
+    assert (result.status, result_texts(rt.log, result.run_id)) == ("completed", ["refunded"])
