@@ -1,6 +1,5 @@
 """Giving the run, or a task, to another agent."""
 
-
 from msgspec.structs import replace
 
 from refold.actors.decisions.planning import wanted_agent
