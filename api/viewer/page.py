@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from refold.events.errors import NotFound, RefoldError
 from refold.events.ids import RunId
+from refold.ouroboros.lineage import PROMPT_NAME, lineage_of
 from refold.projections.builtin import BUILTIN_KEYS
 from refold.projections.loading import RunErased, Timeline, timeline_of
 from refold.projections.log import Log, RunName
@@ -49,6 +50,9 @@ class Sections:
         window = _window(self._wanted, STEPS, len(self._run.trace.steps))
         nodes = list(Outliner(self._link, whole=self._wanted is None).outline(self._run, window))
         return {"window": window, "drawing": draw(nodes), "bars": bars_of(nodes)}
+
+    def lineage(self) -> Values:
+        return {"lineage": lineage_of(self._run.log, self._run.id)}
 
     def transcript(self) -> Values:
         messages = self._run.state.messages
@@ -137,13 +141,16 @@ def run_page(
         window = _window(wanted, ROWS, len(sound))
         events = {"window": window, "timeline": sound}
         return "damaged", {"run_id": run_id, "problem": str(error), "section": events}
-    titles = {name: title for name, (title, _) in TABS.items()}
+    tabs = TABS
+    if any(name == PROMPT_NAME for name, _ in run.summary.prompts):
+        tabs = {"overview": TABS["overview"], "lineage": ("Lineage", Sections.lineage)} | TABS
+    titles = {name: title for name, (title, _) in tabs.items()}
     if wanted is not None and wanted.tab not in titles:
         raise NotFound(f"a run's page has no section {wanted.tab!r}")
     sections, shown = Sections(run, wanted, keys), {}
     for name in titles if wanted is None else [wanted.tab]:
         try:
-            shown[name] = TABS[name][1](sections)
+            shown[name] = tabs[name][1](sections)
         except RefoldError as error:  # such as damage in an earlier turn, which only some need
             shown[name] = {"problem": str(error)}
     values = {"run": run, "titles": titles, "sections": shown, "pending": list(run.pending())}
