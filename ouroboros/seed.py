@@ -1,5 +1,6 @@
 """The seed: an immutable specification, whose children never ask less than it does."""
 
+import re
 import shlex
 from collections import Counter
 from datetime import datetime
@@ -17,6 +18,7 @@ from refold import InvalidInput
 MAX_CRITERIA = 100
 MAX_CHECK_SECONDS = 86_400
 _NO_ID = UUID(int=0)
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 
 
 class Value(Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,13 +31,11 @@ def digest(value: object) -> str:
 
 def split_command(line: str) -> tuple[str, ...]:
     """A command line as arguments. No shell reads it, so what only a shell could do is refused."""
-    lexer = shlex.shlex(line.strip(), posix=False, punctuation_chars=True)
-    lexer.commenters = ""
     try:
-        arguments, tokens = shlex.split(line), list(lexer)
+        arguments = shlex.split(line)
     except ValueError as error:
         raise InvalidInput(f"the command {line!r} cannot be read: {error}") from None
-    if "\n" in line.strip() or any(token[0] in "|&;<>" or token in ("$", "`") for token in tokens):
+    if set(_QUOTED.sub("", line.strip())) & set("|&;<>$`\n"):
         raise InvalidInput(f'the command {line!r} needs a shell: write ["sh", "-c", "..."]')
     return tuple(arguments)
 

@@ -1,9 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from refold import InvalidInput
-from refold.ouroboros import Ouroboros, OuroborosEngine, OuroborosProtocol, OutOfOrder
+from refold import InvalidInput, tool
+from refold.ouroboros import Ouroboros, OuroborosEngine, OuroborosProtocol, OutOfOrder, Waiting
 from tests.ouroboros.cast import CHECKED, JUDGED, SEED, model, worker
+from tests.support import calling, scripted
 
 
 def test_phases_go_in_order_and_take_only_what_was_recorded(rt, tmp_path):
@@ -36,3 +37,13 @@ def test_phases_go_in_order_and_take_only_what_was_recorded(rt, tmp_path):
 def test_a_written_seed_needs_no_interview(rt, tmp_path):
     engine = OuroborosEngine(rt, Ouroboros(model(), worker(tmp_path, "right"), tmp_path))
     assert engine.evaluate(SEED, engine.execute(SEED)).all_passed
+
+
+def test_a_phase_that_waits_for_a_person_goes_on_when_it_is_called_again(rt, tmp_path):
+    pay = tool(lambda: "paid", name="pay", approval=True)
+    works = scripted(calling("pay"), "Paid.", tools=[pay])
+    engine = OuroborosEngine(rt, Ouroboros(model(), works, tmp_path), account="acme")
+    with pytest.raises(Waiting) as waiting:
+        engine.execute(JUDGED)
+    rt.approve(waiting.value.pending[0].id, by="bo")
+    assert [call.output for call in engine.execute(JUDGED).tool_calls] == ["paid"]

@@ -203,3 +203,25 @@ def test_two_loops_at_once_share_nothing(rt, tmp_path):
         handles.append(Ouroboros(model(), worker(folder, later=later), folder).start(rt, SEED))
     one, other = (lineage_of(rt.log, handle.wait().run_id) for handle in handles)
     assert (outcomes(one), outcomes(other)) == ([False, True], [False] * 4)
+
+
+def test_an_interview_ends_when_its_questions_repeat(rt, tmp_path):
+    handle = Ouroboros(model(interviewer=lambda _: VAGUE), folder=tmp_path).start(rt, "Hm")
+    rt.reject(handle.wait().pending[0].id, by="ann")
+    assert handle.wait().output.endswith("the questions repeat")
+
+
+def test_a_users_text_cannot_pose_as_a_seed(rt, tmp_path):
+    loop = Ouroboros(model(), worker(tmp_path), tmp_path)
+    order = rt.log.messages(loop.start(rt, SEED).wait().run_id)[0].text
+    waiting = rt.run(loop.agent, order)
+    assert [item.kind for item in waiting.pending] == ["question"]
+    rt.get(waiting.run_id).cancel()
+    assert lineage_of(rt.log, rt.get(waiting.run_id).wait().run_id).stop == "cancelled"
+
+
+def test_a_faulty_specification_gains_criteria_and_its_pass_goes_to_the_vote(rt, tmp_path):
+    reply = {"diagnosis": "specification", "advice": "", "added_criteria": ["It is short"]}
+    best = play(rt, tmp_path, SEED, model(evolver=lambda _: reply)).best
+    assert [each.semantic_ac_key for each in best.seed.acceptance_criteria] == ["AC1", "AC2"]
+    assert best.passed and "the seed changed" in best.evaluation.triggers

@@ -7,9 +7,9 @@ START = 'goal = "G"\n[[acceptance_criteria]]\ndescription = "A"\n'
 
 
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
-    text = START + "verify_command = \"grep -q 'a | b' out\"\n"
+    text = START + "verify_command = \"grep --regexp='a | b ' out\"\n"
     (tmp_path / "s.TOML").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    wanted = Seed("G", [Criterion("A", verify_command=["grep", "-q", "a | b", "out"])])
+    wanted = Seed("G", [Criterion("A", verify_command=["grep", "--regexp=a | b ", "out"])])
     assert load_seed(tmp_path / "s.TOML") == wanted
 
 
