@@ -7,8 +7,7 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from refold.actors.dispatcher import RuntimeClosed
-from refold.events.errors import RefoldError
+from refold.events.errors import RefoldError, RuntimeClosed
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -17,7 +17,7 @@ from refold.actors.watchers import News, Watchers
 from refold.agents.agent import Agent
 from refold.agents.sender import Sender
 from refold.events import run as ev
-from refold.events.errors import RefoldError
+from refold.events.errors import RefoldError, RuntimeClosed
 from refold.events.ids import RunId
 from refold.projections.results import result_of
 from refold.projections.state import RunState
@@ -25,10 +25,6 @@ from refold.store.interface import ERASURES
 
 POLL_SECONDS = 0.05
 REMEMBERED_CONTEXTS = 16_384
-
-
-class RuntimeClosed(RefoldError):
-    """The runtime is not open. Unfinished runs go on when the log is next opened."""
 
 
 class Dispatcher:

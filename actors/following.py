@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Iterator
 
 from msgspec import Struct
 
-from refold.actors.dispatcher import Dispatcher, RuntimeClosed
+from refold.actors.dispatcher import Dispatcher
 from refold.actors.watchers import News
 from refold.events import run as ev
-from refold.events.errors import InvalidInput
+from refold.events.errors import InvalidInput, RuntimeClosed
 from refold.events.ids import RunId, StepId
 from refold.events.messages import text_of
 from refold.events.requests import Delta, TextDelta

@@ -14,7 +14,7 @@ from refold.projections.index import Rows, changed_rows, run_rows
 from refold.projections.loading import fold_run, timeline_of
 from refold.projections.state import RunState, RunSummary
 from refold.projections.turns import read_queue, thread_stream
-from refold.store.interface import ANY, Append, Claim
+from refold.store.interface import ANY, Append, Claim, Erased
 
 
 class Journal:
@@ -123,7 +123,12 @@ class Journal:
             self.beside += await services.io.run(
                 companions.leave_queue, services.store, leaving, self._time
             )
-        await services.writer.append([self.append(claim), *self.beside])
+        for event in self.staged:
+            if type(event) is ev.ToolDoubted:
+                self.beside += services.stragglers.claims(
+                    (self.state.id, event.step, event.call, event.attempt)
+                )
+        await self._commit(self.append(claim))
         woke = any(append.wake for append in self.beside)
         self.seq += bool(self.staged)
         log_events(self.state, self.staged)
@@ -131,3 +136,15 @@ class Journal:
             services.observe(lambda each: each.committed(self.state, self.staged, self._time))
         self.staged, self.beside, self._leaving = [], [], []
         return woke
+
+    async def _commit(self, own: Append) -> None:
+        """What was meant for an erased stream is dropped. A guard, which has no body, refuses."""
+        while True:
+            try:
+                await self._services.writer.append([own, *self.beside])
+                return
+            except Erased as gone:
+                kept = [a for a in self.beside if a.stream != gone.stream or not a.body]
+                if len(kept) == len(self.beside):
+                    raise
+                self.beside = kept

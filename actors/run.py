@@ -21,7 +21,7 @@ from refold.actors.scope import RunScope
 from refold.actors.step import StepActor
 from refold.agents.pool import current_pool
 from refold.events import run as ev
-from refold.events.errors import NotFound, RefoldError
+from refold.events.errors import NotFound, RefoldError, RuntimeClosed
 from refold.events.ids import RunId
 from refold.projections.state import RunState
 from refold.store.interface import Append, Claim, Conflict, DamagedLog, Held, StoreError
@@ -100,7 +100,7 @@ class RunActor(LoopActor):
             self._stop_step()
             self._attention.set_alarm(None)
             if self._mail.unread or self._mail.staged:
-                self._mail.refuse_commands(error or RefoldError("the runtime was closed"))
+                self._mail.refuse_commands(error or RuntimeClosed("the runtime was closed"))
             self.stop()
             self._host.retire(self, error)
 
@@ -148,9 +148,9 @@ class RunActor(LoopActor):
             elif ours:
                 self._set_alarm(journal.state)
                 await self._attention.sleep()
-            elif self.summoned and not journal.state.wants_driver(self._services.now()):
-                self.summoned = False  # by a wake that no longer holds, which this puts right
+            elif self.summoned:  # and not to drive: this leaves the claim and the wake right
                 await journal.save(Claim.RELEASE)
+                self.summoned = False
             else:
                 return
         raise self._fault

@@ -9,7 +9,7 @@ from uuid import UUID
 from msgspec import UNSET, UnsetType
 
 from refold.actors.bridge import Bridge, blocking, on_loop
-from refold.actors.dispatcher import Dispatcher, RuntimeClosed
+from refold.actors.dispatcher import Dispatcher
 from refold.actors.handle import RunHandle
 from refold.actors.inputs import UserInput, check_name, item_address, messages_of
 from refold.actors.observers import Observer
@@ -21,7 +21,7 @@ from refold.agents.sender import Sender, by_destination
 from refold.agents.tool import content_of
 from refold.events.codec import storable
 from refold.events.definitions import Effort
-from refold.events.errors import InvalidInput
+from refold.events.errors import InvalidInput, RuntimeClosed
 from refold.events.ids import RunId
 from refold.events.messages import Content
 from refold.events.run import Choice, Decided, RunStarted

@@ -12,6 +12,7 @@ from weakref import WeakSet
 from refold.actors.catalog import Catalog, family
 from refold.actors.logs import log_failure
 from refold.actors.observers import Observer
+from refold.actors.stragglers import Stragglers
 from refold.agents.agent import Agent
 from refold.agents.pool import Pool
 from refold.events import codec
@@ -78,8 +79,7 @@ class Services:
         self.io = Pool(READERS, "refold-reader")
         """Reading has threads of its own, which slow tools cannot use up."""
         self.destinations: Collection[str] = ()
-        self.stragglers: dict[tuple[RunId, int], asyncio.Task[None]] = {}
-        """Calls that still run though their run has stopped waiting for them, by run and call."""
+        self.stragglers = Stragglers(self.writer)
         self._defined: set[str] = set()
         self._admitted: WeakSet[Agent] = WeakSet()
         self._admitting = asyncio.Lock()
@@ -122,6 +122,8 @@ class Services:
                 self._defined.add(agent.digest)
 
     async def close(self) -> None:
+        for task in self.stragglers.tasks:
+            task.cancel()
         await self.catalog.close()
         await self.io.run(self.let_go)
 

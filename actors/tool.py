@@ -64,9 +64,8 @@ class ToolActor(LoopActor):
         if self._is_read or self._tool is None or self._tool.callback.is_async:
             task.cancel()
         if not self._is_read:
-            key, stragglers = (self._run_id, self._call.index), self._scope.services.stragglers
-            stragglers[key] = task
-            task.add_done_callback(lambda _: stragglers.get(key) is task and stragglers.pop(key))
+            attempt = self._run_id, self._step, self._call.index, self._call.attempt
+            self._scope.services.stragglers.add(attempt, task)
 
     def _give_up_in(self, seconds: float, reason: str) -> None:
         self._timers.append(self._scope.services.loop.call_later(seconds, self._give_up, reason))

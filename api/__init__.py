@@ -1,6 +1,5 @@
 """An embedded runtime for LLM agents in which the log is the truth."""
 
-from refold.actors.dispatcher import RuntimeClosed
 from refold.actors.following import Chunk
 from refold.actors.handle import RunHandle
 from refold.actors.runtime import Runtime
@@ -12,7 +11,14 @@ from refold.agents.model import Model, ModelError
 from refold.agents.sender import Refused, Undelivered, sender
 from refold.agents.tool import NOT_DONE, Tool, tool
 from refold.events.definitions import Compaction, Price, Prompt, Retry, Stop
-from refold.events.errors import AlreadyDecided, InvalidInput, MissingExtra, NotFound, RefoldError
+from refold.events.errors import (
+    AlreadyDecided,
+    InvalidInput,
+    MissingExtra,
+    NotFound,
+    RefoldError,
+    RuntimeClosed,
+)
 from refold.events.ids import RunId, StepId
 from refold.events.messages import File, Image, Message, Text, ToolCall, ToolResult, Usage
 from refold.events.requests import Completion, Request, Settings, TextDelta

@@ -17,6 +17,10 @@ class AlreadyDecided(RefoldError):
     """The log already holds something that contradicts this request."""
 
 
+class RuntimeClosed(RefoldError):
+    """The runtime is not open. Unfinished runs go on when the log is next opened."""
+
+
 class MissingExtra(RefoldError, ImportError):
     """A feature needs a package that is not installed."""
 

@@ -55,7 +55,8 @@ async def reconcile(scope: RunScope, state: RunState) -> Findings:
         tool = scope.tool(state, call)
         if tool is None or tool.reconcile is None:
             raise RefoldError("the code no longer has this tool's reconciler")
-        if (state.id, call.index) in scope.services.stragglers:
+        attempt = state.id, state.steps - 1, call.index, call.attempt
+        if await scope.services.stragglers.runs_anywhere(attempt):
             raise RefoldError("the call is still running, so its effect may yet happen")
         context = scope.tool_context(state, call)
         await scope.load_case(context, tool, call)
