@@ -36,8 +36,8 @@ and path that the user gave, and add no scope. Write few acceptance criteria, wh
 the whole request, each stating one thing that can be checked.
 Where a criterion calls for files, name them in its description and in expected_artifacts, as \
 relative paths. Where a program could check it, give that in verify_command (one program with its \
-arguments, no shell), and any text that it must print in output_assertion; otherwise leave both \
-empty. Keep these two out of all descriptions, since the worker must not see them. Set answer_only \
+arguments and no shell, which exits with 0 only if the criterion is met); otherwise leave it \
+empty. Keep commands out of all descriptions, since the worker must not see them. Set answer_only \
 only if the worker's final answer is itself the work, such as a text that was asked for."""
 
 
@@ -69,7 +69,6 @@ class CriterionDraft(Struct):
     description: str
     expected_artifacts: list[str] = []
     verify_command: str = ""
-    output_assertion: str = ""
     answer_only: bool = False
 
 
@@ -212,6 +211,5 @@ def _criterion(draft: CriterionDraft, description: str, shown: str) -> Criterion
     with suppress(InvalidInput):
         command = split_command(draft.verify_command)
         if command and not _SHELLS & {PurePath(part).name for part in command}:
-            assertion = draft.output_assertion
-            criterion = replace(criterion, verify_command=command, output_assertion=assertion)
+            criterion = replace(criterion, verify_command=command)
     return criterion
