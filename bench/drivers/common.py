@@ -6,6 +6,7 @@ import json
 import os
 import random
 import resource
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,24 @@ annual public local current pending complete available important different incre
 deliver approve measure compare include provide require receive continue remain suggest"""
 WORDS = VOCABULARY.split()
 WARMUP, WARMUP_STEPS, FINAL = "warmup", 2, "Done."
+STEADY_SECONDS = 0.3
+
+
+def words(rng: random.Random, characters: int) -> str:
+    return " ".join(rng.choices(WORDS, k=characters // 3 + 7))[:characters]
+
+
+def steady_rate(work: Callable[[], object], amount: int) -> float:
+    """The rate of work that is warm already, repeated until the time is long enough to trust."""
+    start, passes = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < STEADY_SECONDS:
+        work()
+        passes += 1
+    return passes * amount / seconds
+
+
+def bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,9 @@ class Bench:
         cli.add_argument("--model-ms", type=float, default=0)
         cli.add_argument("--variant", choices=variants, default=variants[0])
         cli.add_argument("--database", help="the URL of an empty PostgreSQL database to use")
+        cli.add_argument("--busy", action="store_true", help="keep a Python thread computing")
         args = cli.parse_args()
+        self.busy: bool = args.busy
         self.database: str | None = args.database
         self.peer = peer
         self.dir: Path = args.dir.resolve()
@@ -68,8 +89,8 @@ class Bench:
             script = self.replies[run] = []
             for step in range(WARMUP_STEPS if run == WARMUP else self.steps):
                 key = f"{run}:{step}"
-                script.append(Reply(" ".join(rng.choices(WORDS, k=70))[:200], key))
-                self.results[key] = " ".join(rng.choices(WORDS, k=340))[:1000]
+                script.append(Reply(words(rng, 200), key))
+                self.results[key] = words(rng, 1000)
             script.append(Reply(FINAL, None))
         self.audit_rate: float | None = None
         self._opening = time.perf_counter()
@@ -88,7 +109,7 @@ class Bench:
         self.open_s = time.perf_counter() - self._opening
         run(WARMUP)
         with ThreadPoolExecutor(self.concurrency) as pool:
-            start = time.perf_counter()
+            start = self._start()
             self._finish(start, list(pool.map(run, self.ids)))
 
     async def atime(self, run: Callable[[str], Awaitable[object]]) -> None:
@@ -100,20 +121,31 @@ class Bench:
             async with slots:
                 return await run(run_id)
 
-        start = time.perf_counter()
+        start = self._start()
         self._finish(start, await asyncio.gather(*map(limited, self.ids)))
+
+    def _start(self) -> float:
+        if self.busy:
+            threading.Thread(target=self._compute, daemon=True).start()
+        return time.perf_counter()
+
+    def _compute(self) -> None:
+        while self.busy:
+            sum(range(1000))
 
     def _finish(self, start: float, outputs: Sequence[object]) -> None:
         self.seconds = time.perf_counter() - start
+        self.busy = False
         self.rss_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         assert all(output == FINAL for output in outputs)
 
     def audit(self, tool_results: Callable[[str], list[str]]) -> None:
-        """Time reading every run's history back, then check it against the script."""
-        start = time.perf_counter()
+        """Check every run's history against the script, then time reading them all back."""
         found = [tool_results(run) for run in self.ids]
-        self.audit_rate = round(len(self.ids) * self.steps / (time.perf_counter() - start))
         assert found == [[self.results[f"{r}:{s}"] for s in range(self.steps)] for r in self.ids]
+        self.audit_rate = steady_rate(
+            lambda: [tool_results(run) for run in self.ids], len(self.ids) * self.steps
+        )
 
     def report(self) -> None:
         """Call after closing the store, so that SQLite has folded its WAL in."""
@@ -127,14 +159,14 @@ class Bench:
                     "concurrency": self.concurrency,
                     "seconds": round(self.seconds, 4),
                     "steps_per_s": round(len(self.ids) * self.steps / self.seconds, 1),
-                    "bytes_on_disk": sum(
-                        f.stat().st_size for f in self.dir.rglob("*") if f.is_file()
-                    ),
+                    "bytes_on_disk": bytes_in(self.dir),
+                    "bytes_per_step": bytes_in(self.dir) / (len(self.ids) * self.steps),
                     "peak_rss_mb": round(self.rss_mb, 1),
                     "variant": self.variant,
                     "audit_steps_per_s": self.audit_rate,
                     "import_s": round(self.import_s, 3),
                     "open_s": round(self.open_s, 3),
+                    "import_and_open_ms": (self.import_s + self.open_s) * 1000,
                 }
             )
         )

@@ -1,4 +1,4 @@
-"""DBOS, SQLite system database. wal: the user switches the file to WAL first (still FULL sync)."""
+"""DBOS, on SQLite or PostgreSQL. wal: the user switches the file to WAL first (still FULL sync)."""
 
 from common import Bench  # isort: skip
 
@@ -79,7 +79,7 @@ with closing(sqlite3.connect(DB)) as db:
 DBOS(
     config={
         "name": "bench",
-        "system_database_url": f"sqlite:///{DB}",
+        "system_database_url": bench.database or f"sqlite:///{DB}",
         "enable_otlp": False,
         "log_level": "ERROR",
     }

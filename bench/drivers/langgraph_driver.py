@@ -1,12 +1,13 @@
-"""LangGraph, SQLite checkpointer, durability="sync".
+"""LangGraph, SQLite or PostgreSQL checkpointer, durability="sync".
 
 default: MessagesState. delta: the beta DeltaChannel (snapshot every 100 updates).
-delta-nosnap: DeltaChannel with snapshots as rare as allowed. *-async: AsyncSqliteSaver.
+delta-nosnap: DeltaChannel with snapshots as rare as allowed. *-async: the async saver.
 """
 
 from common import Bench, Reply  # isort: skip
 
 import asyncio
+from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Any, TypedDict
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
@@ -75,8 +76,45 @@ builder.add_conditional_edges("model", aroute if ASYNC else tools_condition)
 builder.add_edge("tools", "model")
 
 
+def pool_options() -> dict[str, Any]:
+    """As the checkpointer's manual asks, with a connection ready for every run."""
+    from psycopg.rows import dict_row
+
+    connection = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+    return {"min_size": bench.concurrency + 1, "kwargs": connection}
+
+
+@contextmanager
+def checkpointer() -> Any:
+    if bench.database:
+        from langgraph.checkpoint.postgres import PostgresSaver
+        from psycopg_pool import ConnectionPool
+
+        with ConnectionPool(bench.database, **pool_options()) as pool:
+            pool.wait()
+            yield PostgresSaver(pool)
+    else:
+        with SqliteSaver.from_conn_string(DB) as saver:
+            assert saver.conn.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+            yield saver
+
+
+@asynccontextmanager
+async def acheckpointer() -> Any:
+    if bench.database:
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+        from psycopg_pool import AsyncConnectionPool
+
+        async with AsyncConnectionPool(bench.database, open=False, **pool_options()) as pool:
+            await pool.wait()
+            yield AsyncPostgresSaver(pool)
+    else:
+        async with AsyncSqliteSaver.from_conn_string(DB) as saver:
+            yield saver
+
+
 async def time_async() -> None:
-    async with AsyncSqliteSaver.from_conn_string(DB) as saver:
+    async with acheckpointer() as saver:
         await saver.setup()
         graph = builder.compile(checkpointer=saver)
 
@@ -89,9 +127,8 @@ async def time_async() -> None:
 
 if ASYNC:
     asyncio.run(time_async())
-with SqliteSaver.from_conn_string(DB) as saver:
+with checkpointer() as saver:
     saver.setup()
-    assert saver.conn.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
     graph = builder.compile(checkpointer=saver)
     if not ASYNC:
         bench.time(
