@@ -208,8 +208,10 @@ class Dispatcher:
     async def _poll(self) -> None:
         services, store = self.services, self.services.store
         queues, now = list(services.catalog.agents), services.now()
-        # Runs that have an actor but no claim yet are still listed as due.
-        unclaimed = sum(not actor.holding for actor in self.actors.values())
+        unclaimed = 0  # runs that have an actor but no claim yet are still listed as due
+        for each in self.actors.values():
+            unclaimed += not each.holding
+            each.save_meanwhile()
         limit = max(0, self._max_active - len(self._slots)) + unclaimed + 1
         due, poked, size = await services.io.run(
             lambda: (store.due(queues, now, limit), store.poked(), store.size())

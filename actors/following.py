@@ -17,44 +17,57 @@ from refold.events.messages import text_of
 from refold.events.requests import Delta, TextDelta
 from refold.events.values import clean
 from refold.projections.loading import timeline_of
-from refold.projections.results import RunResult, look
+from refold.projections.results import Lookout, RunResult
 
-RECHECK_SECONDS = 1.0
-"""The death of the only process that has a run's agent leaves no trace in the log."""
-
-
-async def _look(dispatcher: Dispatcher, run_id: RunId, seen: set[RunId]) -> RunResult | None:
-    if dispatcher.closed:
-        raise RuntimeClosed("the runtime closed before the run ended")
-    actor, services = dispatcher.actors.get(run_id), dispatcher.services
-    if actor is not None and actor.driving:
-        return None
-    return await services.io.run(look, services.loader, run_id, services.now(), seen)
+MAX_PAUSE_SECONDS = 1.0
 
 
-async def _next_news(dispatcher: Dispatcher, agent: str, future: asyncio.Future[News]) -> News:
-    if agent not in dispatcher.services.catalog.agents:
-        await asyncio.wait([future], timeout=RECHECK_SECONDS)
-        if not future.done():
+class _Vigil:
+    """Looks at a run whenever there may be something new to see."""
+
+    def __init__(self, dispatcher: Dispatcher, run_id: RunId, agent: str) -> None:
+        self.watched = {run_id}
+        self._dispatcher, self._run_id, self._agent = dispatcher, run_id, agent
+        self._complete = True
+        """Whether all that the last look depended on was being watched while it looked."""
+        self._queued = False
+        self._pause = 0.025
+
+    async def look(self) -> RunResult | None:
+        dispatcher, run_id = self._dispatcher, self._run_id
+        if dispatcher.closed:
+            raise RuntimeClosed("the runtime closed before the run ended")
+        if (actor := dispatcher.actors.get(run_id)) is not None and actor.driving:
+            self._complete, self._queued = True, False
             return None
-    if isinstance(news := await future, BaseException):
-        raise news
-    return news
+        services = dispatcher.services
+        lookout = Lookout(services.loader, services.now())
+        result = await services.io.run(lookout.look, run_id)
+        self._complete, self._queued = lookout.watch <= self.watched, lookout.queued
+        self.watched = lookout.watch
+        return result
+
+    async def news(self, future: asyncio.Future[News]) -> News:
+        if not self._complete:
+            return None
+        # The death of the only process that has a run's agent leaves no trace in the log.
+        if self._queued or self._agent not in self._dispatcher.services.catalog.agents:
+            self._pause = min(2 * self._pause, MAX_PAUSE_SECONDS)
+            if not (await asyncio.wait([future], timeout=self._pause))[0]:
+                return None
+        if isinstance(news := await future, BaseException):
+            raise news
+        return news
 
 
 async def wait(dispatcher: Dispatcher, run_id: RunId, agent: str) -> RunResult:
     """Until the run has finished or waits for a person."""
-    watched = {run_id}
+    vigil = _Vigil(dispatcher, run_id, agent)
     while True:
-        with dispatcher.watchers.watching(watched) as future:
-            seen = {run_id}
-            if result := await _look(dispatcher, run_id, seen):
-                return result
-            if seen <= watched:
-                news = await _next_news(dispatcher, agent, future)
-                if isinstance(news, RunResult) and news.run_id == run_id:
-                    return news
-            watched = seen
+        with dispatcher.watchers.watching(vigil.watched) as future:
+            news = await vigil.look() or await vigil.news(future)
+            if isinstance(news, RunResult) and news.run_id == run_id:
+                return news
 
 
 class Chunk(Struct, frozen=True):
@@ -140,13 +153,13 @@ async def stream(
     dispatcher: Dispatcher, agent: str, reader: Reader
 ) -> AsyncGenerator[list[Chunk], None]:
     """Batches of chunks, until the run has finished or waits for a person."""
-    run_id, services, watched = reader.run_id, dispatcher.services, {reader.run_id}
+    run_id, services = reader.run_id, dispatcher.services
+    vigil = _Vigil(dispatcher, run_id, agent)
     if reader.at.seq and reader.at.seq > await services.io.run(services.store.head, run_id.bytes):
         raise InvalidInput(f"that is not the position of a chunk of run {run_id}")
     while True:
-        with dispatcher.watchers.watching(watched, closely=True) as future:
-            seen = {run_id}
-            resting = await _look(dispatcher, run_id, seen)
+        with dispatcher.watchers.watching(vigil.watched, closely=True) as future:
+            resting = await vigil.look()
             chunks: list[Chunk] = []
             actor = dispatcher.actors.get(run_id)
             if not (
@@ -158,9 +171,8 @@ async def stream(
             step = actor.step if actor else None
             if step and (step.iteration, step.attempt) == (reader.at.step, reader.at.attempt):
                 chunks += reader.live(step.deltas)
-            if not (chunks or resting) and seen <= watched:
-                await _next_news(dispatcher, agent, future)
-            watched = seen
+            if not (chunks or resting):
+                await vigil.news(future)
         if chunks:
             yield chunks
         if resting:

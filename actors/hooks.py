@@ -4,16 +4,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from refold.actors.base import is_interruption
-from refold.actors.logs import log_failure
+from refold.actors.calling import HookError, call_hook, proposed
 from refold.agents.agent import Agent
-from refold.agents.context import RunContext, fork, has_value, submitted
-from refold.agents.middleware import HOOK_OF_PHASE, ProposedCall, Skip, Terminate
-from refold.agents.pool import Callback
+from refold.agents.context import RunContext, has_value, submitted, successor
+from refold.agents.middleware import HOOK_OF_PHASE, Hook, Skip, Terminate
 from refold.events.definitions import Phase
 from refold.events.run import HooksRan, Review
-from refold.events.values import clean, describe, to_json
-from refold.projections.state import Call, RunState, arguments_of
+from refold.events.values import clean, to_json
+from refold.projections.state import Call, RunState
 from refold.projections.steering import (
     FailedScheduledActions,
     PendingScheduledActions,
@@ -25,21 +23,11 @@ MAX_ROUNDS = 16
 """Actions may schedule actions for the phase that they run in, this many times over."""
 
 
-def proposed(call: Call, arguments: str | None = None) -> ProposedCall:
-    return ProposedCall(
-        call.proposal.id, call.proposal.name, arguments_of(arguments or call.arguments)
-    )
-
-
 def due_phase(state: RunState) -> Phase:
     """Of the hooks that `plan` asks for."""
     if state.hooks_due:
         return state.hooks_due[0][0]
     return "run_end" if state.ending else "before_model"
-
-
-def blame(hook: Callback, error: BaseException) -> str:
-    return f"{getattr(hook.function, '__qualname__', 'a hook')} raised: {describe(error)}"
 
 
 class PhaseRun:
@@ -55,15 +43,12 @@ class PhaseRun:
     def stopped(self) -> bool:
         return self._terminate is not None or self._error is not None
 
-    async def _call(self, hook: Callback, *arguments: object) -> Any:
-        context = fork(self._context)
+    async def _call(self, hook: Hook, *arguments: object) -> Any:
+        context = successor(self._context)
         try:
-            verdict = await hook(context, *arguments)
-        except BaseException as error:
-            if is_interruption(error):
-                raise
-            log_failure("a hook raised", error, self._state.id, self._state.steps)
-            self._error = blame(hook, error)
+            verdict = await call_hook(hook, context, *arguments)
+        except HookError as error:
+            self._error = str(error)
             return None
         self._context = context
         if isinstance(verdict, Terminate):
@@ -86,7 +71,7 @@ class PhaseRun:
             try:
                 arguments = arguments if rewritten is None else to_json(rewritten).decode()
             except ValueError as error:
-                self._error = blame(hook, error)
+                self._error = f"{hook.name} gave arguments that are not JSON: {error}"
         skip = await self.observe(proposed(call, arguments))
         return Review(call.index, arguments, skip=None if skip is None else clean(str(skip.reason)))
 
@@ -104,7 +89,7 @@ class PhaseRun:
         key = PendingScheduledActions
         if not has_value(self._context, key):
             return []
-        self._context = fork(self._context)
+        self._context = successor(self._context)
         return [action for action in self._context.state[key] if action.phase == self._phase]
 
     async def _perform(self, action: ScheduledAction) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from refold.actors.attention import Attention
 from refold.actors.base import LoopActor
 from refold.actors.decisions import Errand, next_alarm
-from refold.actors.errands import AFTER_COMMIT, ERRANDS
+from refold.actors.errands import ERRANDS, after_commit
 from refold.actors.journal import Journal
 from refold.actors.logs import log_failure
 from refold.actors.mailbox import Command, Mail, Mailbox
@@ -57,6 +57,9 @@ class RunActor(LoopActor):
         self._poked = False
         self._resumptions = 0
         """The run's count when we claimed it. If it grows, another process took the run over."""
+        self._errand: Errand | None = None
+        self._saving: asyncio.Task[None] | None = None
+        self._context = context
         self._fault: BaseException | None = None
         self.task = host.services.loop.create_task(self._live(), context=context)
 
@@ -70,9 +73,12 @@ class RunActor(LoopActor):
 
     def on_receive(self, message: Mail | None) -> None:
         """`None` only asks it to look again."""
+        cancels = type(message) is Command and type(message.event) is ev.CancelRequested
+        if isinstance(message, Command) and cancels and self._has_ended():
+            message.answer()
+            return
         if message is not None:
             self._mail.unread.append(message)
-        cancels = type(message) is Command and type(message.event) is ev.CancelRequested
         if cancels or self._host.cutting_off:
             self._attention.interrupt()
         else:
@@ -81,7 +87,20 @@ class RunActor(LoopActor):
     def poke(self) -> None:
         """Someone else has appended to the stream."""
         self._poked = True
-        self._attention.interrupt()
+        (self._attention.wake if self._has_ended() else self._attention.interrupt)()
+
+    def save_meanwhile(self) -> None:
+        """Commit what is staged if an errand is under way, so that a slow hook risks no reply."""
+        journal, errand = self.journal, self._errand
+        if errand is not None and journal is not None and journal.staged and self._saving is None:
+            self._saving = self._services.loop.create_task(
+                self._save(journal, errand), context=self._context
+            )
+
+    def _has_ended(self) -> bool:
+        """Whether the log says so. Then its last hooks need not be interrupted for anything."""
+        journal = self.journal
+        return journal is not None and journal.state.ending is not None and not journal.staged
 
     def fail(self, error: BaseException) -> None:
         self._fault = error
@@ -141,7 +160,9 @@ class RunActor(LoopActor):
                 continue
             elif self._poked and not journal.staged:
                 journal = await self._catch_up(journal)
-            elif errand and not (journal.staged and (self._poked or errand in AFTER_COMMIT)):
+            elif errand and not (
+                journal.staged and (self._poked or after_commit(errand, journal.state))
+            ):
                 await self._run_errand(journal, errand)
             elif journal.staged:
                 await self._save(journal, errand)
@@ -242,10 +263,13 @@ class RunActor(LoopActor):
 
     async def _run_errand(self, journal: Journal, errand: Errand) -> None:
         work = ERRANDS[errand](self._scope, journal.state)
-        if journal.state.ending is None:
+        self._errand = errand
+        try:
             findings = await self._attention.interruptibly(self.task, work)
-        else:
-            findings = await work
+        finally:
+            saving, self._saving, self._errand = self._saving, None, None
+        if saving is not None:
+            await saving
         if findings is None:
             self._must_save = bool(journal.staged)  # the clock stands still until then
         for finding in findings or ():

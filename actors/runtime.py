@@ -184,6 +184,8 @@ class Runtime:
             thread,
             effort=options.get("effort", "medium"),
         )
+        if not start.input and thread is None:
+            raise InvalidInput("the input is empty, and there is no thread to go on with")
         try:
             start = storable(start)
         except InvalidInput as error:

@@ -7,8 +7,8 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from refold.actors.base import LoopActor, is_interruption
-from refold.actors.decisions.accepting import CallOutcome
-from refold.actors.hooks import blame
+from refold.actors.calling import HookError, call_hook
+from refold.actors.decisions.accepting import CallOutcome, conflict_over
 from refold.actors.logs import log_failure
 from refold.actors.scope import RunScope
 from refold.actors.tool import ToolActor
@@ -50,6 +50,7 @@ class StepActor(LoopActor):
         self._tools: dict[tuple[int, int], ToolActor] = {}
         self._held: dict[tuple[int, int], ev.Input] = {}
         self._ending = False
+        self._chunk_context: RunContext | None = None
 
     def on_receive(self, event: ev.Event) -> None:
         match event:
@@ -102,9 +103,7 @@ class StepActor(LoopActor):
             try:
                 trails[update.key].settle(keys[update.key])
             except ValueError:
-                return ev.KeyConflict(
-                    outcome.step, outcome.call, outcome.call - 1, update.key, outcome.attempt
-                )
+                return conflict_over(self.state, outcome, update.key) or outcome
         return outcome
 
     def on_stop(self) -> None:
@@ -137,16 +136,15 @@ class StepActor(LoopActor):
             model = self._scope.model(self.state, step)
             agent = self._scope.agent(self.state)
             chain = agent.chain if agent and agent.chain.watches_chunks else None
-            context = self._scope.context(self.state, read_only=True) if chain else None
             completion, streamed = None, 0
             async with aclosing(model.stream(request)) as stream:
                 async for item in stream:
-                    if type(item) is Completion:
+                    if isinstance(item, Completion):
                         completion = item
                         continue
-                    if (streamed := streamed + len(item.delta)) > MAX_BYTES:  # type: ignore[union-attr]
+                    if (streamed := streamed + len(item.delta)) > MAX_BYTES:
                         raise ModelError(f"the reply is over the limit of {MAX_BYTES:,} bytes")
-                    self.deltas.append(await self._pass(chain, context, item) if chain else item)  # type: ignore[arg-type]
+                    self.deltas.append(await self._pass(chain, item) if chain else item)
                     self._on_delta()
             if completion is None:
                 raise ModelError(
@@ -154,7 +152,7 @@ class StepActor(LoopActor):
                 )
             parts = completion.parts
             if chain and chain.hooks["rewrite_chunk"]:
-                parts = await self._rewritten(chain, context, parts)
+                parts = await self._rewritten(chain, parts)
             outcome = storable(
                 ev.ModelReplied(
                     step.iteration,
@@ -188,38 +186,32 @@ class StepActor(LoopActor):
             retry_after=float(min(asked, 1e9)) if asked is not None and asked >= 0 else None,
         )
 
-    async def _pass(self, chain: Chain, context: RunContext | None, delta: Delta) -> Delta:
+    async def _pass(self, chain: Chain, delta: Delta) -> Delta:
         """Let middleware rewrite a chunk, and then watch it."""
-        for name in ("rewrite_chunk", "on_chunk"):
-            for hook in chain.hooks[name]:
-                try:
-                    rewritten = await hook(context, delta)
-                    if name == "rewrite_chunk" and rewritten is not None:
-                        delta = _same_kind(delta, rewritten)
-                except BaseException as error:
-                    if not is_interruption(error):
-                        self.tell_supervisor(ev.HookFailed(blame(hook, error)))
-                    raise
+        context = self._chunk_context = self._chunk_context or self._scope.context(
+            self.state, read_only=True
+        )
+        try:
+            for hook in (*chain.hooks["rewrite_chunk"], *chain.hooks["on_chunk"]):
+                rewritten = await call_hook(hook, context, delta)
+                if rewritten is not None and type(rewritten) is not type(delta):
+                    raise HookError(f"{hook.name} must rewrite a {type(delta).__name__} as one")
+                delta = rewritten or delta
+        except HookError as error:
+            self.tell_supervisor(ev.HookFailed(str(error)))
+            raise
         return delta
 
-    async def _rewritten(
-        self, chain: Chain, context: RunContext | None, parts: tuple[Part, ...]
-    ) -> tuple[Part, ...]:
+    async def _rewritten(self, chain: Chain, parts: tuple[Part, ...]) -> tuple[Part, ...]:
         """The reply with its text as the hooks left it."""
         if text_of(parts) and not any(type(delta) is TextDelta for delta in self.deltas):
-            self.deltas.append(await self._pass(chain, context, TextDelta(text_of(parts))))
+            self.deltas.append(await self._pass(chain, TextDelta(text_of(parts))))
         text = "".join(delta.delta for delta in self.deltas if type(delta) is TextDelta)
         if text == text_of(parts):
             return parts
         first = next((n for n, part in enumerate(parts) if type(part) is Text), len(parts))
         rest = (part for part in parts[first:] if type(part) is not Text)
         return (*parts[:first], Text(text), *rest)
-
-
-def _same_kind(delta: Delta, rewritten: object) -> Delta:
-    if not isinstance(rewritten, type(delta)):
-        raise TypeError(f"a {type(delta).__name__} must be rewritten as one")
-    return rewritten
 
 
 def _with_distinct_ids(parts: tuple[Part, ...], iteration: int) -> tuple[Part, ...]:

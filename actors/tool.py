@@ -1,21 +1,25 @@
 """The tool actor makes one attempt at one call, and tells its step how that ended."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
 from refold.actors.base import LoopActor, is_interruption
-from refold.actors.hooks import blame, proposed
+from refold.actors.calling import HookError, as_result, rewritten
 from refold.actors.logs import log_failure
 from refold.actors.scope import RunScope
 from refold.agents.context import Suspend, ToolContext, UnknownOutcome, changes_of
-from refold.agents.tool import Tool, content_of
+from refold.agents.pool import Callback
+from refold.agents.tool import Tool
 from refold.events import run as ev
 from refold.events.codec import storable
 from refold.events.errors import InvalidInput
-from refold.events.messages import Content, ToolResult
-from refold.events.values import describe
+from refold.events.messages import Content
+from refold.events.values import describe, leaves
 from refold.projections.state import Call, RunState
 
 GRACE_SECONDS = 5.0
@@ -42,6 +46,7 @@ class ToolActor(LoopActor):
         self._context: ToolContext | None = (
             scope.tool_context(state, call) if needs_context else None
         )
+        self._in_thread = False
         self._timers: list[asyncio.TimerHandle] = []
         self._started = perf_counter_ns()
         self._task = scope.services.loop.create_task(self._attempt())
@@ -61,7 +66,7 @@ class ToolActor(LoopActor):
         if self._context is not None:
             self._context.cancelled = True
         # A thread cannot be stopped. Its task goes on waiting, since a late result is still news.
-        if self._is_read or self._tool is None or self._tool.callback.is_async:
+        if self._is_read or not self._in_thread:
             task.cancel()
         if not self._is_read:
             attempt = self._run_id, self._step, self._call.index, self._call.attempt
@@ -120,18 +125,44 @@ class ToolActor(LoopActor):
                 arguments[tool.context_name] = context
                 if tool.case is not None:
                     await self._scope.load_case(context, tool, call)
-            value = await tool.callback.unless(self.actor_stopped.is_set, arguments)
-        except Suspend as asked:
-            return self._question(asked)
+            value = await self._invoke(tool.callback, arguments)
         except BaseException as error:
             if is_interruption(error):
                 raise
-            log_failure("a tool raised", error, self._run_id, self._step + 1)
-            # Whatever stops a tool half way from outside leaves its effect in doubt.
-            if isinstance(error, UnknownOutcome | asyncio.CancelledError | KeyboardInterrupt):
-                return self._doubted(describe(error))
-            return await self._result(describe(error), is_error=True)
+            return await self._after(error)
         return await self._result(value, is_error=False)
+
+    async def _invoke(self, callback: Callback, arguments: dict[str, Any]) -> Any:
+        if callback.is_async:
+            return await callback.function(**arguments)
+
+        def unless_given_up(call: Callable[[], Any]) -> Any:
+            if self.actor_stopped.is_set():
+                raise TimeoutError("Tool not run: it was given up before it could start")
+            return call()
+
+        self._in_thread = True
+        value = await self._scope.services.pool.run(
+            unless_given_up, partial(callback.function, **arguments)
+        )
+        self._in_thread = False
+        if not inspect.iscoroutine(value):
+            return value
+        with closing(value):  # a plain wrapper round an async function hands back its coroutine
+            return await unless_given_up(lambda: value)
+
+    async def _after(self, error: BaseException) -> ev.Input:
+        causes = leaves(error)
+        # Whatever stops a tool half way from outside leaves its effect in doubt.
+        doubts = UnknownOutcome | asyncio.CancelledError | KeyboardInterrupt
+        doubted = any(isinstance(cause, doubts) for cause in causes)
+        asked = next((cause for cause in causes if isinstance(cause, Suspend)), None)
+        if asked is not None and not doubted:
+            return self._question(asked)
+        log_failure("a tool raised", error, self._run_id, self._step + 1)
+        if doubted:
+            return self._doubted(describe(error))
+        return await self._result(describe(error), is_error=True)
 
     def _question(self, asked: Suspend) -> ev.Input:
         call = self._call
@@ -145,41 +176,24 @@ class ToolActor(LoopActor):
             return self._finished(f"The tool asked a question that is not text: {error}", True)
 
     async def _result(self, value: object, *, is_error: bool) -> ev.ToolFinished:
-        context, name, keep_changes = self._context, self._call.proposal.name, not is_error
+        context, call, raised = self._context, self._call, is_error
+
+        def changes() -> ev.Changes | None:
+            return None if context is None or raised else changes_of(context)
+
         try:
-            if isinstance(value, ToolResult):
-                content, is_error = value.content, value.is_error
-            else:
-                content = content_of(value)
+            result = as_result(value, is_error)
             if self._rewriters and context is not None:
-                content, is_error = await self._rewrite(context, content, is_error)
-            return self._finished(
-                content, is_error, changes_of(context) if context and keep_changes else None
-            )
+                result = await rewritten(self._rewriters, context, call, *result)
+            return self._finished(*result, changes())
+        except HookError as error:
+            self.tell_supervisor(ev.HookFailed(str(error)))
+            text = "Its result is withheld because a hook failed"
         except Exception as error:
-            # The model must not take this for a call that did nothing, and make it again.
-            text = f"Failed to serialize tool output: {describe(error)}. The tool {name} did run."
+            text = f"Failed to serialize tool output: {describe(error)}"
+        # The model must not take this for a call that did nothing, and make it again.
+        text += f". The tool {call.proposal.name} did run."
         try:
-            return self._finished(
-                text, True, changes_of(context) if context and keep_changes else None
-            )
+            return self._finished(text, True, changes())
         except InvalidInput:  # it was the changes that were too large
             return self._finished(text, True)
-
-    async def _rewrite(
-        self, context: ToolContext, content: Content, is_error: bool
-    ) -> tuple[Content, bool]:
-        call = proposed(self._call)
-        for hook in self._rewriters:
-            try:
-                value = await hook(context, call, ToolResult(call.id, call.name, content, is_error))
-            except BaseException as error:
-                if is_interruption(error):
-                    raise
-                self.tell_supervisor(ev.HookFailed(blame(hook, error)))
-                return "The tool ran, but its result is withheld because a hook failed.", True
-            if isinstance(value, ToolResult):
-                content, is_error = value.content, value.is_error
-            elif value is not None:
-                content = content_of(value)
-        return content, is_error

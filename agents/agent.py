@@ -20,7 +20,7 @@ from refold.events.errors import InvalidInput
 from refold.events.requests import Settings
 from refold.events.values import checked
 from refold.projections.builtin import BUILTIN_KEYS
-from refold.projections.keys import StateKey
+from refold.projections.keys import StateKey, check_declaration
 from refold.projections.state import Recorded
 
 _NAME = re.compile(r"[^\x00-\x1f!][^\x00-\x1f]{0,47}")
@@ -53,6 +53,11 @@ class Agent(Struct, frozen=True, eq=False, dict=True, weakref=True):
 
     def __post_init__(self) -> None:
         try:
+            for name in ("tools", "fallbacks", "middleware", "keys", "handoffs", "forbid"):
+                if not isinstance(getattr(self, name), list | tuple):
+                    raise InvalidInput(f"{name} must be a list")
+            if not all(isinstance(to, Agent | str) for to in self.handoffs):
+                raise InvalidInput("a handoff is to an agent, or to the name of one")
             _ = self.recorded, self.key_types
         except (TypeError, InvalidInput) as error:
             raise InvalidInput(f"the agent {self.name!r} is declared wrongly: {error}") from None
@@ -111,8 +116,10 @@ class Agent(Struct, frozen=True, eq=False, dict=True, weakref=True):
         shared = {key for each in self.middleware for key in each.keys} - set(self.keys)
         keys = [*self.keys, *shared]
         for key in keys:
-            if not (isinstance(key, type) and issubclass(key, StateKey) and hasattr(key, "KEY")):
-                raise InvalidInput(f"{key!r} is not a subclass of StateKey with a KEY")
+            if not (isinstance(key, type) and issubclass(key, StateKey)):
+                raise InvalidInput(f"{key!r} is not a subclass of StateKey")
+            if key not in BUILTIN_KEYS.values():
+                check_declaration(key)
         _refuse_repeats("state keys are named", (*BUILTIN_KEYS, *(key.KEY for key in keys)))
         return BUILTIN_KEYS | {key.KEY: key for key in keys}
 
@@ -130,6 +137,9 @@ class Agent(Struct, frozen=True, eq=False, dict=True, weakref=True):
     def recorded(self) -> Recorded:
         definition = checked(self._define())
         _check_limits(definition)
+        unknown = set(definition.stop.on_tool if definition.stop else ()) - self.toolbox.keys()
+        if unknown and not self.handoffs:
+            raise InvalidInput(f"stop.on_tool names {min(unknown)!r}, which is none of its tools")
         return Recorded(definition, digest_of(definition))
 
     def _define(self) -> Definition:

@@ -260,7 +260,7 @@ class ToolContext(RunContext[D]):
 # The runtime's side of a context, kept off the classes that users see.
 
 
-def fork(context: RunContext[D]) -> RunContext[D]:
+def successor(context: RunContext[D]) -> RunContext[D]:
     """A context for the next hook, which sees what the hooks before it submitted."""
     twin = object.__new__(type(context))
     twin.__dict__.update(context.__dict__)

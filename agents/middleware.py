@@ -106,26 +106,49 @@ HOOK_OF_PHASE: dict[Phase, str] = {
     "step_end": "on_step_end",
     "run_end": "on_run_end",
 }
-_HOOKS = (*HOOK_OF_PHASE.values(), "rewrite_chunk", "on_chunk", "rewrite_call", "rewrite_result")
+_VERDICTS: dict[str, Any] = {
+    **dict.fromkeys(HOOK_OF_PHASE.values(), Terminate),
+    "before_tool": Skip | Terminate,
+    "on_run_end": (),
+    "rewrite_chunk": Delta,
+    "on_chunk": (),
+    "rewrite_call": Mapping,
+    "rewrite_result": object,
+}
+
+
+class Hook(Callback):
+    __slots__ = ("_verdicts", "name")
+
+    def __init__(self, function: Callable[..., Any], verdicts: Any) -> None:
+        super().__init__(function)
+        self.name: str = getattr(function, "__qualname__", "a hook")
+        self._verdicts = verdicts
+
+    def may_return(self, verdict: object) -> bool:
+        """A guard that returns `False` must not be taken to have let something through."""
+        if self._verdicts is object:
+            return not isinstance(verdict, Skip | Terminate)
+        return isinstance(verdict, self._verdicts)
 
 
 class Chain:
     """An agent's middleware, by hook, with the hooks that nobody overrides left out."""
 
     def __init__(self, middleware: Iterable[Middleware]) -> None:
-        self.hooks: dict[str, list[Callback]] = {name: [] for name in _HOOKS}
-        self.actions: dict[str, Callback] = {}
+        self.hooks: dict[str, list[Hook]] = {name: [] for name in _VERDICTS}
+        self.actions: dict[str, Hook] = {}
         for each in middleware:
             if not isinstance(each, Middleware):
                 raise InvalidInput(f"{each!r} is not an instance of Middleware")
             for name, hooks in self.hooks.items():
                 hook = getattr(each, name)
                 if getattr(hook, "__func__", None) is not getattr(Middleware, name):
-                    hooks.append(Callback(hook))
+                    hooks.append(Hook(hook, _VERDICTS[name]))
             for name, handler in each.actions.items():
                 if name in self.actions:
                     raise InvalidInput(f"two middlewares handle the action {name!r}")
-                self.actions[name] = Callback(handler)
+                self.actions[name] = Hook(handler, Terminate)
         self.watches_chunks = bool(self.hooks["rewrite_chunk"] or self.hooks["on_chunk"])
 
     @property

@@ -110,15 +110,3 @@ class Callback:
         if self.is_async:
             return self.function(*args, **kwargs)  # type: ignore[no-any-return]
         return _in_thread(partial(self.function, *args, **kwargs))
-
-    def unless(self, given_up: Callable[[], bool], arguments: dict[str, Any]) -> Awaitable[Any]:
-        """A call that does not start if it is given up while it waits for a thread."""
-        if self.is_async:
-            return self.function(**arguments)  # type: ignore[no-any-return]
-
-        def guarded() -> Any:
-            if given_up():
-                raise TimeoutError("Tool not run: it was given up before a thread was free")
-            return self.function(**arguments)
-
-        return _in_thread(guarded)

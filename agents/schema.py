@@ -1,115 +1,157 @@
-"""JSON schemas and parsers from type hints and docstrings."""
+"""JSON schemas and parsers from type hints.
 
-import inspect
-import re
-from collections.abc import Callable
+msgspec reads every type but those that carry pydantic's rules, which pydantic reads itself.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
-from typing import Annotated, Any, get_origin, get_type_hints
+from pathlib import PurePath
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 
-from refold.agents.context import RunContext
 from refold.events.errors import InvalidInput
 from refold.events.values import MAX_DEPTH, is_pydantic, to_foreign, too_deep
 
-_GOOGLE = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?|\n)+)", re.M)
-_GOOGLE_ENTRY = re.compile(r"^( +)(\w+)(?: \(.*?\))?:\s(.*(?:\n\1 +.*)*)", re.M)
-_NUMPY = re.compile(r"^Parameters\n-+\n((?:(?!\w+\n-{3}).*\n?)+)", re.M)
-_NUMPY_ENTRY = re.compile(r"^()(\w+)(?: *:.*)?\n((?: +.*\n?)+)", re.M)
-_SPHINX_ENTRY = re.compile(r"^():param (?:.*? )??(\w+):(.*(?:\n +.*)*)\n?", re.M)
+Schema = dict[str, Any]
 
 
-def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The description, and that of each parameter, in Google, NumPy or Sphinx style."""
-    entries = _SPHINX_ENTRY.findall(docstring)
-    description = _SPHINX_ENTRY.sub("", docstring)
-    for section, entry in ((_GOOGLE, _GOOGLE_ENTRY), (_NUMPY, _NUMPY_ENTRY)):
-        if found := section.search(description):
-            entries += entry.findall(found[1])
-            description = description.replace(found[0], "")
-    return description.strip(), {name: " ".join(text.split()) for _, name, text in entries}
+def _from_pydantic(hint: Any) -> bool:
+    package = type(hint).__module__.partition(".")[0]
+    ruled = package in ("pydantic", "annotated_types") or hasattr(hint, "__pydantic_fields__")
+    return ruled or any(map(_from_pydantic, get_args(hint)))
 
 
-def json_schema(kind: Any) -> dict[str, Any]:
+def _adapter(hint: Any) -> Any:
+    import pydantic  # the hint came from it, so it is there
+
+    return pydantic.TypeAdapter(hint)
+
+
+def _references(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        yield schema
+    for inner in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(inner, dict | list):
+            yield from _references(inner)
+
+
+def _hoist(schema: Schema, definitions: Schema) -> Schema:
+    """Move a schema's definitions to a shared table, renaming them if any would clash."""
+    own = schema.get("$defs", {})
+    suffix = ""
+    while any(definitions.get(name + suffix, each) != each for name, each in own.items()):
+        suffix += "_"
+    for reference in _references(schema):
+        reference["$ref"] += suffix
+    definitions.update({name + suffix: each for name, each in schema.pop("$defs", {}).items()})
+    return schema
+
+
+def _foreign_schema(definitions: Schema, kind: Any) -> Schema:
+    if is_pydantic(kind):
+        return _hoist(kind.model_json_schema(), definitions)
+    if isinstance(kind, type) and issubclass(kind, PurePath):
+        return {"type": "string"}
+    raise InvalidInput(f"JSON cannot carry a {getattr(kind, '__name__', kind)}")
+
+
+def json_schema(kind: Any) -> Schema:
     """The schema of a type, with its root written out and all definitions under one `$defs`."""
-    hoisted: dict[str, Any] = {}
-
-    def foreign(inner: Any) -> dict[str, Any]:
-        if not is_pydantic(inner):
-            raise NotImplementedError
-        schema: dict[str, Any] = inner.model_json_schema()
-        hoisted.update(schema.pop("$defs", {}))
-        return schema
-
-    schema = msgspec.json.schema(kind, schema_hook=foreign)
-    definitions = schema.pop("$defs", {}) | hoisted
+    definitions: Schema = {}
+    if _from_pydantic(kind):
+        schema: Schema = _adapter(kind).json_schema()
+    else:
+        schema = msgspec.json.schema(kind, schema_hook=partial(_foreign_schema, definitions))
+    definitions |= schema.pop("$defs", {})
     if reference := schema.pop("$ref", None):
         root = reference.rpartition("/")[2]
-        schema |= definitions[root]
-        if msgspec.json.encode(reference) not in msgspec.json.encode(definitions):
+        schema |= deepcopy(definitions[root])
+        if all(each["$ref"] != reference for each in _references(definitions)):
             del definitions[root]
     return schema | {"$defs": definitions} if definitions else schema
 
 
 def parser(kind: Any) -> Callable[[str], Any]:
     """Reads a model's JSON as a type, or raises `InvalidInput`. "3" will do for a number."""
-    decode = msgspec.json.Decoder(kind, strict=False, dec_hook=to_foreign).decode
+    if _from_pydantic(kind):
+        decode = _adapter(kind).validate_json
+    else:
+        decode = msgspec.json.Decoder(kind, strict=False, dec_hook=to_foreign).decode
 
     def parse(text: str) -> Any:
         try:
             if too_deep(text.encode()):
                 raise InvalidInput(f"nested more than {MAX_DEPTH} levels deep")
             return decode(text)
-        except msgspec.DecodeError as error:
+        except (ValueError, msgspec.DecodeError) as error:
             raise InvalidInput(str(error)) from None
 
     return parse
 
 
-class Signature:
-    """What a function takes from the model, and whether it also takes the context."""
+class Field(NamedTuple):
+    hint: Any
+    default: Any = msgspec.NODEFAULT
+    description: str | None = None
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        source = function.func if isinstance(function, partial) else function
-        name = getattr(source, "__name__", type(source).__name__)
-        self.description, notes = split_docstring(inspect.getdoc(source) or "")
-        self.context_name: str | None = None
-        try:
-            annotated = source if inspect.isroutine(source) else type(source).__call__
-            hints = get_type_hints(annotated, include_extras=True)
-            fixed = function.keywords if isinstance(function, partial) else {}
-            fields = [
-                self._field(parameter, hints.get(parameter.name, Any), notes.get(parameter.name))
-                for parameter in inspect.signature(function).parameters.values()
-                if parameter.name not in fixed
-            ]
-            arguments = msgspec.defstruct(
-                "_Arguments", filter(None, fields), kw_only=True, forbid_unknown_fields=True
-            )
-            self.parameters = json_schema(arguments)
-            self._parse = parser(arguments)
-        except (NameError, TypeError, ValueError) as error:
-            raise InvalidInput(f"{name!r} cannot be a tool: {error}") from None
-        del self.parameters["title"]
 
-    def _field(
-        self, parameter: inspect.Parameter, hint: Any, note: str | None
-    ) -> tuple[str, Any, Any] | None:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"a model passes arguments by name, which {parameter} does not allow")
-        origin = get_origin(hint) or hint
-        if isinstance(origin, type) and issubclass(origin, RunContext):
-            self.context_name = parameter.name
-            return None
-        if note:
-            hint = Annotated[hint, msgspec.Meta(description=note)]
-        default = parameter.default
-        if default is parameter.empty:
-            default = msgspec.NODEFAULT
-        elif getattr(default, "__hash__", None) is None:  # mutable, so each call gets its own
-            default = msgspec.field(default_factory=partial(deepcopy, default))
-        return parameter.name, hint, default
+class Fields:
+    """A JSON object with these members and no others."""
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        fields = {name: _with_rules_in_hint(field) for name, field in fields.items()}
+        ruled = {name: field.hint for name, field in fields.items() if _from_pydantic(field.hint)}
+        members = [
+            (name, Any if name in ruled else field.hint, _default(field, name in ruled))
+            for name, field in fields.items()
+        ]
+        struct = msgspec.defstruct("_Fields", members, kw_only=True, forbid_unknown_fields=True)
+        self._parse = parser(struct)
+        self._ruled = {name: (parser(hint), fields[name].default) for name, hint in ruled.items()}
+        self.schema = json_schema(struct)
+        del self.schema["title"]
+        properties, definitions = self.schema["properties"], self.schema.pop("$defs", {})
+        for name, field in fields.items():
+            if name in ruled:
+                properties[name] = _hoist(json_schema(field.hint), definitions)
+            if field.description:
+                properties[name]["description"] = field.description
+        if definitions:
+            self.schema["$defs"] = definitions
 
     def parse(self, text: str) -> dict[str, Any]:
-        return msgspec.structs.asdict(self._parse(text.strip() or "{}"))
+        values = msgspec.structs.asdict(self._parse(text.strip() or "{}"))
+        for name, (parse, default) in self._ruled.items():
+            try:
+                given = values[name] is not msgspec.UNSET
+                values[name] = parse(_json(values[name])) if given else deepcopy(default)
+            except InvalidInput as error:
+                raise InvalidInput(f"{error} - at `$.{name}`") from None
+        return values
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _with_rules_in_hint(field: Field) -> Field:
+    """`x: int = Field(3, gt=0)` says what `x: Annotated[int, Field(gt=0)] = 3` does."""
+    info = field.default
+    if not (_from_pydantic(info) and hasattr(info, "is_required")):
+        return field
+    default = (
+        msgspec.NODEFAULT if info.is_required() else info.get_default(call_default_factory=True)
+    )
+    return Field(Annotated[field.hint, info], default, field.description)
+
+
+def _default(field: Field, ruled: bool) -> Any:
+    if field.default is msgspec.NODEFAULT:
+        return msgspec.NODEFAULT
+    if ruled:
+        return msgspec.UNSET
+    if getattr(field.default, "__hash__", None) is None:  # mutable, so each call gets its own
+        return msgspec.field(default_factory=partial(deepcopy, field.default))
+    return field.default

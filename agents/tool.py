@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, U
 from msgspec.structs import replace
 
 from refold.agents.pool import Callback
-from refold.agents.schema import Signature, parser
+from refold.agents.schema import parser
+from refold.agents.signature import Signature
 from refold.events.definitions import CaseBinding, Effect, Risk, ToolDefinition
 from refold.events.errors import InvalidInput
 from refold.events.messages import Content, File, Image, Opaque, Text
 from refold.events.requests import ToolSchema
 from refold.events.values import checked, to_json
-from refold.projections.keys import Case
+from refold.projections.keys import Case, check_declaration
 
 if TYPE_CHECKING:
     from refold.agents.agent import Agent
@@ -88,11 +89,18 @@ class Tool(Generic[P, R]):
         """A tool with a ready JSON schema. `handler(ctx, arguments)` checks what it is given."""
         if "case" in options or callable(options.get("approval")):
             raise InvalidInput("cases and approval rules need typed arguments: use @tool")
+        if not isinstance(schema, ToolSchema) or options.keys() & {"name", "description"}:
+            raise InvalidInput(
+                "name and describe it in a ToolSchema(name, description, parameters)"
+            )
+        context, arguments, *_ = (*inspect.signature(handler).parameters, None, None)
+        if arguments is None:
+            raise InvalidInput("a handler takes the context and a dict of the arguments")
 
         def parse(text: str) -> dict[str, Any]:
-            return {"arguments": _parse_object(text.strip() or "{}")}
+            return {arguments: _parse_object(text.strip() or "{}")}
 
-        return Tool(handler, schema, parse, "ctx", options)
+        return Tool(handler, schema, parse, context, options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.callback.function(*args, **kwargs)
@@ -138,14 +146,15 @@ def _define(schema: ToolSchema, options: ToolOptions) -> ToolDefinition:
         raise InvalidInput(f"there is no option {min(unknown)!r}")
     if not _NAME.fullmatch(schema.name):
         raise InvalidInput("a name is 1 to 64 letters, digits, underscores and hyphens")
-    for seconds in ("timeout", "approval_seconds"):
-        if (limit := options.get(seconds)) is not None and not 0 < limit < 1e9:  # type: ignore[operator]
-            raise InvalidInput(f"{seconds} must be a positive number of seconds")
+    for name, limit in ((name, options.get(name)) for name in ("timeout", "approval_seconds")):
+        if limit is not None and not (isinstance(limit, int | float) and 0 < limit < 1e9):
+            raise InvalidInput(f"{name} must be a positive number of seconds")
     if options.get("effect", "once") not in ("read", "idempotent", "once"):
         raise InvalidInput("its effect must be 'read', 'idempotent' or 'once'")
     binding = None
     if "case" in options:
         kind, argument = options["case"]
+        check_declaration(kind)
         if argument not in schema.parameters.get("properties", ()):
             raise InvalidInput(f"it has no argument {argument!r} to name its case")
         binding = CaseBinding(kind.KEY, kind.VERSION, argument)
@@ -176,11 +185,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     if not callable(function):
         raise InvalidInput(f"a tool is a function, not {function!r}")
     signature = Signature(function)
-    name = options.get("name") or str(getattr(getattr(function, "func", function), "__name__", ""))
-    schema = ToolSchema(
-        name, options.get("description", signature.description), signature.parameters
-    )
-    return Tool(function, schema, signature.parse, signature.context_name, options)
+    name, arguments = options.get("name") or signature.name, signature.arguments
+    schema = ToolSchema(name, options.get("description", signature.description), arguments.schema)
+    return Tool(function, schema, arguments.parse, signature.context_name, options)
 
 
 def content_of(value: object) -> Content:

@@ -21,7 +21,7 @@ from refold.events.errors import (
 )
 from refold.events.ids import RunId, StepId
 from refold.events.messages import File, Image, Message, Text, ToolCall, ToolResult, Usage
-from refold.events.requests import Completion, Request, Settings, TextDelta
+from refold.events.requests import Completion, Request, Settings, TextDelta, ToolSchema
 from refold.projections.graph import ExecutionGraph, RunTelemetry, ToolCallRecord
 from refold.projections.keys import Case, Merge, Scope, StateKey
 from refold.projections.log import Log, open_log
@@ -87,6 +87,7 @@ __all__ = [
     "ToolCallRecord",
     "ToolContext",
     "ToolResult",
+    "ToolSchema",
     "Undelivered",
     "UnknownOutcome",
     "Usage",

@@ -6,6 +6,7 @@ not fit is refused.
 
 import re
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -37,13 +38,15 @@ def is_pydantic(kind: object) -> bool:
 def _from_foreign(value: Any) -> Any:
     if is_pydantic(type(value)):
         return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, PurePath):
+        return str(value)
     raise TypeError(f"objects of type {type(value).__name__} are not JSON")
 
 
 def to_foreign(kind: Any, data: Any) -> Any:
     if is_pydantic(kind):
-        return kind.model_validate(data)
-    if isinstance(kind, type) and issubclass(kind, UUID):
+        return kind.model_validate_json(_encode(data))  # strict models read dates only from JSON
+    if isinstance(kind, type) and issubclass(kind, UUID | PurePath):
         return kind(str(data))
     raise TypeError(f"{kind!r} cannot be read from JSON")
 
@@ -126,8 +129,17 @@ def checked(value: T, kind: Any = None) -> T:
     return again
 
 
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exception or, from a task group, those that it stands for."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+    return [error]
+
+
 def describe(error: BaseException) -> str:
     """An exception as text that is fit for the log: bounded, encodable and without credentials."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe, leaves(error)[:10]))
     try:
         message = _CREDENTIAL.sub(r"\1\2[hidden]", clean(str(error)[:10_000]))
     except Exception:

@@ -29,30 +29,38 @@ class Scope(Enum):
     Thread = "thread"
 
 
+def _substituted(kind: Any, given: dict[Any, Any]) -> Any:
+    if isinstance(kind, TypeVar):
+        return given.get(kind, kind)
+    free = () if isinstance(kind, type) else getattr(kind, "__parameters__", ())
+    return kind[tuple(given.get(each, each) for each in free)] if free else kind
+
+
 class Reducer(Generic[V, U]):
     """A value of type `V` that changes only by updates of type `U`. It is never instantiated."""
 
     KEY: ClassVar[str]
     """The name in the log. It must outlive any renaming of the class."""
-    _types: ClassVar[tuple[Any, ...]] = (Any, Any)
+    _types: ClassVar[tuple[Any, ...]] = (V, U)  # type: ignore[misc]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         for base in vars(cls).get("__orig_bases__", ()):
-            origin = get_origin(base)
-            if (
-                isinstance(origin, type)
-                and issubclass(origin, Reducer)
-                and len(get_args(base)) == 2
-            ):
-                cls._types = get_args(base)
+            origin: Any = get_origin(base)
+            if isinstance(origin, type) and issubclass(origin, Reducer):
+                given = dict(zip(vars(origin)["__parameters__"], get_args(base), strict=True))
+                cls._types = tuple(_substituted(kind, given) for kind in origin._types)
 
     @classmethod
     def default(cls) -> V:
         """The value before any update: None if `V` allows it, else `V()`."""
         kind = cls._types[0]
         optional = get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind)
-        value: Any = None if optional or kind is Any else (get_origin(kind) or kind)()
+        value: Any = (
+            None
+            if optional or kind is Any or isinstance(kind, TypeVar)
+            else (get_origin(kind) or kind)()
+        )
         return value  # type: ignore[no-any-return]
 
     @classmethod
@@ -128,11 +136,11 @@ class Trail:
         read_value, read_update = _readers(cast(Any, key))
         try:
             value = key.default() if known is None else read_value(known)
+            data = known or b""
             for update in updates:
-                # Through JSON, so that `apply` gets a copy, which it may keep and later change.
-                value = key.apply(value, read_update(_encode(update)))
-            data = to_json(key.encode(value))
-            read_value(data)
+                # Through JSON every time, as it went when it was live: that can change a value.
+                data = to_json(key.encode(key.apply(value, read_update(_encode(update)))))
+                value = read_value(data)
         except Exception as error:
             raise InvalidInput(f"{key.KEY!r} cannot take this update: {error}") from error
         self._link = data
@@ -147,6 +155,18 @@ def _readers(key: Any) -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
     if getattr(key.decode, "__func__", None) is vars(Reducer)["decode"].__func__:
         return msgspec.json.Decoder(value, dec_hook=to_foreign).decode, read_update
     return lambda data: key.decode(msgspec.json.decode(data)), read_update
+
+
+def check_declaration(key: type[Reducer[Any, Any]]) -> None:
+    """Raise `InvalidInput` now for what would otherwise fail in the middle of a run."""
+    try:
+        if not isinstance(getattr(key, "KEY", None), str):
+            raise TypeError("it needs a KEY")
+        if issubclass(key, StateKey) and (type(key.MERGE), type(key.SCOPE)) != (Merge, Scope):
+            raise TypeError("MERGE is a member of Merge, and SCOPE one of Scope")
+        _readers(cast(Any, key))[0](to_json(key.encode(key.default())))
+    except Exception as error:
+        raise InvalidInput(f"{key.__name__} or its default() is not usable: {error}") from None
 
 
 def value_of(key: type[Reducer[V, Any]], trail: Trail | None) -> V:

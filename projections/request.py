@@ -38,7 +38,7 @@ def next_frame(state: RunState) -> Frame:
 def _steered(state: RunState) -> Frame:
     """The agent's prompt, tools and settings, as effort and the steering keys change them."""
     usual, trails = state.agent.frame, state.trails
-    if state.start.effort == "medium" and FRAMING_KEYS.isdisjoint(trails):
+    if state.effort == "medium" and FRAMING_KEYS.isdisjoint(trails):
         return usual
     override = value_of(InferenceOverrideState, trails.get(InferenceOverrideState.KEY)).overrides
     override = override or Override()

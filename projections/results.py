@@ -1,6 +1,6 @@
 """How a run stands for someone who waits on it, following it to whatever holds it up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -93,39 +93,72 @@ def stranded(loader: Loader, now: int, limit: int) -> Iterator[PendingItem]:
             yield _stuck(loader, summary) if queue == STUCK else _unserved(summary)
 
 
-def _blockers(store: Store, state: RunState) -> list[RunId]:
-    start, case = state.start, state.case_turn
-    stream = None
-    if state.waiting_on == "thread" and start.thread is not None:
-        stream = thread_stream(start.account, start.thread)
-    elif state.waiting_on == "case" and case is not None:
-        stream = case_queue_stream(start.account, case.workflow, case.case_id)
-    holder = read_queue(store, stream).holder if stream else None
-    return [holder.run_id, *state.live_children] if holder else state.live_children
+class Lookout:
+    """One look at how a run stands, and what to watch if it is still going."""
 
+    def __init__(self, loader: Loader, now: int) -> None:
+        self.watch: set[RunId] = set()
+        self.queued = False
+        """Whether it also depends on whoever has a turn, which changes too often to watch."""
+        self._loader, self._store, self._now = loader, loader.store, now
+        self._visited: set[RunId] = set()
 
-def look(loader: Loader, run_id: RunId, now: int, seen: set[RunId]) -> RunResult | None:
-    """The result, or None while this run or one that it waits for is still going.
-
-    `seen` collects the runs that the answer depends on.
-    """
-    store = loader.store
-    seen.add(run_id)
-    summary = read_summary(store, run_id)
-    if (STUCK, run_id.bytes) in store.due([STUCK], FOREVER, MAX_STUCK):
-        return RunResult(run_id, "waiting", None, pending=(_stuck(loader, summary),))
-    served = store.served(summary.agent)
-    if summary.status == "running" and served:
-        return None
-    state = fold_run(run_id, timeline_of(loader.checked(run_id.bytes)), Given(loader))
-    if state.finished:
-        return result_of(state)
-    if state.wants_driver(now):
-        return None if served else result_of(state, (_unserved(summary),))
-    others: tuple[PendingItem, ...] = ()
-    for blocker in set(_blockers(store, state)) - seen:
-        behind = look(loader, blocker, now, seen)
-        others += behind.pending if behind else ()
-        if not state.items and not (behind and behind.pending):
+    def look(self, run_id: RunId) -> RunResult | None:
+        """The result, or None while this run or one that it waits for is still going."""
+        store = self._store
+        self._visited.add(run_id)
+        if not self.queued:
+            self.watch.add(run_id)
+        summary = read_summary(store, run_id)
+        if (STUCK, run_id.bytes) in store.due([STUCK], FOREVER, MAX_STUCK):
+            return RunResult(run_id, "waiting", None, pending=(_stuck(self._loader, summary),))
+        served, others = store.served(summary.agent), None
+        # The summary is enough to say "not yet", and a long run is costly to fold at every look.
+        if served and summary.status == "running":
             return None
-    return result_of(state, others) if state.items or others else None
+        if (
+            served
+            and summary.status == "waiting"
+            and (summary.awaits or summary.reason == "thread")
+        ):
+            queue = thread_stream(summary.account, summary.thread or "")
+            others = self._behind(summary.awaits, None if summary.awaits else queue)
+            if others is None:
+                return None
+        timeline = timeline_of(self._loader.checked(run_id.bytes))
+        state = fold_run(run_id, timeline, Given(self._loader))
+        if state.finished:
+            return result_of(state)
+        if state.wants_driver(self._now):
+            return None if served else result_of(state, (_unserved(summary),))
+        if others is None or state.summary != summary:
+            self._visited = {run_id}
+            others = self._behind(state.live_children, _queue_of(state), every=not state.items)
+        return result_of(state, others or ()) if state.items or others else None
+
+    def _behind(
+        self, children: Sequence[RunId], queue: bytes | None, *, every: bool = True
+    ) -> tuple[PendingItem, ...] | None:
+        """What holds up the runs that one waits for; None if `every` one must be, and is not."""
+        blockers = list(children)
+        if queue is not None:
+            self.queued = True
+            if holder := read_queue(self._store, queue).holder:
+                blockers.append(holder.run_id)
+        items: tuple[PendingItem, ...] = ()
+        for blocker in blockers:
+            if blocker not in self._visited:
+                result = self.look(blocker)
+                if every and not (result and result.pending):
+                    return None
+                items += result.pending if result else ()
+        return items
+
+
+def _queue_of(state: RunState) -> bytes | None:
+    start, case = state.start, state.case_turn
+    if state.waiting_on == "thread" and start.thread is not None:
+        return thread_stream(start.account, start.thread)
+    if state.waiting_on == "case" and case is not None:
+        return case_queue_stream(start.account, case.workflow, case.case_id)
+    return None

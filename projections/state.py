@@ -51,15 +51,16 @@ def micros(when: datetime) -> int:
 class Recorded:
     """A definition from the log, with its digest and the look-ups that every step needs."""
 
-    __slots__ = ("definition", "digest", "frame", "tools")
+    __slots__ = ("definition", "digest", "frame", "offered", "tools")
 
     def __init__(self, definition: Definition, digest: str) -> None:
         self.definition = definition
         self.digest = digest
         self.tools = {tool.schema.name: tool for tool in definition.tools}
+        self.offered = {name: tool for name, tool in self.tools.items() if tool.active}
         self.frame = Frame(
             definition.prompt.text,
-            tuple(tool.schema for tool in definition.tools if tool.active),
+            tuple(tool.schema for tool in self.offered.values()),
             definition.settings or Settings(),
             definition.models,
             output_schema=definition.output_schema,
@@ -112,7 +113,7 @@ class Call(Struct, frozen=True):
     overlaps_from: int = 0
     """The first call whose result it had not seen when it started."""
     wrote: tuple[str, ...] = ()
-    """The exclusive keys that it updated."""
+    """The keys that it updated."""
     approval: Decided | None = None
     cleared: bool = False
     """Whether someone let it run who knew of the run's caution."""
@@ -226,6 +227,8 @@ class RunSummary(Struct, frozen=True, omit_defaults=True):
     """The name and version of each named prompt."""
     parent: RunId | None = None
     imported: bool = False
+    awaits: tuple[RunId, ...] = ()
+    """The sub-agents that it waits for, if it waits for nothing else."""
 
 
 class Budget(Struct, frozen=True):

@@ -66,15 +66,18 @@ def _call_outcome(state: RunState, event: CallOutcome, now: int) -> ev.Input | N
     return None
 
 
-def _conflict(state: RunState, event: ev.ToolFinished) -> ev.KeyConflict | None:
-    unseen = state.calls[state.calls[event.call].overlaps_from : event.call]
-    for update in event.changes.updates if event.changes else ():
-        for first in unseen:
-            if update.exclusive and update.key in first.wrote:
-                return ev.KeyConflict(
-                    event.step, event.call, first.index, update.key, event.attempt
-                )
+def conflict_over(state: RunState, event: ev.ToolFinished, key: str) -> ev.KeyConflict | None:
+    """The conflict with the first call that wrote a key unseen by this one, if any did."""
+    for first in state.calls[state.calls[event.call].overlaps_from : event.call]:
+        if key in first.wrote:
+            return ev.KeyConflict(event.step, event.call, first.index, key, event.attempt)
     return None
+
+
+def _conflict(state: RunState, event: ev.ToolFinished) -> ev.KeyConflict | None:
+    updates = event.changes.updates if event.changes else ()
+    conflicts = (conflict_over(state, event, each.key) for each in updates if each.exclusive)
+    return next(filter(None, conflicts), None)
 
 
 def is_repeat(earlier: ev.Decided | None, event: ev.Decided, name: str) -> bool:

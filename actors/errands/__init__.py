@@ -21,5 +21,11 @@ ERRANDS: dict[Errand, Callable[[RunScope, RunState], Awaitable[Findings]]] = {
     Errand.COMPACT: compacting.compact,
     Errand.RECONCILE: effects.reconcile,
 }
-AFTER_COMMIT = (Errand.OPEN_CASE, Errand.COMPACT, Errand.RECONCILE)
-"""These look at the world, so what leads to them must be on disk first."""
+
+
+def after_commit(errand: Errand, state: RunState) -> bool:
+    """Whether what leads to an errand must be on disk first: it looks at the world, or it tells
+    hooks how the run ended."""
+    return (
+        errand in (Errand.OPEN_CASE, Errand.COMPACT, Errand.RECONCILE) or state.ending is not None
+    )

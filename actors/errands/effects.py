@@ -4,10 +4,11 @@ import asyncio
 
 from refold.actors import companions
 from refold.actors.base import is_interruption
+from refold.actors.calling import as_result, rewritten
 from refold.actors.errands.findings import Findings
 from refold.actors.scope import RunScope
 from refold.agents.context import changes_of
-from refold.agents.tool import NOT_DONE, content_of
+from refold.agents.tool import NOT_DONE
 from refold.events import run as ev
 from refold.events.codec import storable
 from refold.events.errors import RefoldError
@@ -65,9 +66,11 @@ async def reconcile(scope: RunScope, state: RunState) -> Findings:
         if value is None:
             raise RefoldError("it cannot tell yet")
         if value is not NOT_DONE:
-            found = ev.Decided(
-                number, "result", "reconciler", content_of(value), changes_of(context)
-            )
+            agent = scope.agent(state)
+            rewriters = agent.chain.hooks["rewrite_result"] if agent else ()
+            content, failed = await rewritten(rewriters, context, call, *as_result(value, False))
+            choice: ev.Choice = "error" if failed else "result"
+            found = ev.Decided(number, choice, "reconciler", content, changes_of(context))
             return [storable(found)]
     except BaseException as error:
         if is_interruption(error):

@@ -1,12 +1,15 @@
 """Asking the agent's code what it makes of a phase, a reply's calls, or a final answer."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from refold.actors.base import is_interruption
+from refold.actors.calling import proposed
 from refold.actors.errands.findings import Findings
-from refold.actors.hooks import PhaseRun, due_phase, proposed
+from refold.actors.hooks import PhaseRun, due_phase
 from refold.actors.logs import log_failure
 from refold.actors.scope import RunScope
 from refold.agents.tool import Tool
@@ -17,6 +20,7 @@ from refold.projections.fold import wants_hooks
 from refold.projections.state import Call, RunState
 
 MAX_NESTING = 8
+LAST_HOOKS_SECONDS = 30
 
 
 async def run_hooks(scope: RunScope, state: RunState) -> Findings:
@@ -31,8 +35,14 @@ async def run_hooks(scope: RunScope, state: RunState) -> Findings:
     elif state.ending is not None:
         arguments = state.ending.status, state.ending.reason
     run = PhaseRun(phase, state, agent, scope.context(state))
-    await run.observe(*arguments)
-    return [await run.finish()]
+    if state.ending is None:
+        await run.observe(*arguments)
+        return [await run.finish()]
+    with suppress(TimeoutError):  # no cancel or deadline is left to end these
+        async with asyncio.timeout(LAST_HOOKS_SECONDS):
+            await run.observe(*arguments)
+            return [await run.finish()]
+    return [ev.HooksRan(phase, error=f"on_run_end took more than {LAST_HOOKS_SECONDS} s")]
 
 
 async def review_calls(scope: RunScope, state: RunState) -> Findings:

@@ -18,6 +18,8 @@ from refold.projections.steering import PendingScheduledActions
 MAX_CRASHES = 4
 """A run is blocked once this many processes have died driving it, with no progress between."""
 
+_ON_CHILDREN = ("sub_agent", "awaiting_tasks")
+
 
 class Sources(Protocol):
     """What a run's events refer to in other streams."""
@@ -73,6 +75,7 @@ def relist(state: RunState) -> None:
         state.prompts,
         start.parent.run_id if start.parent else None,
         state.origin.definition.imported,
+        tuple(state.live_children) if state.waiting_on in _ON_CHILDREN and not state.items else (),
     )
 
 
@@ -122,7 +125,7 @@ def change_call(state: RunState, index: int, **changes: Any) -> None:
 def write_keys(state: RunState, updates: tuple[Update, ...], call: int | None = None) -> None:
     state.trails = with_updates(state.trails, updates)
     if call is not None and len(state.calls) > 1:
-        wrote = state.calls[call].wrote + tuple(u.key for u in updates if u.exclusive)
+        wrote = state.calls[call].wrote + tuple(update.key for update in updates)
         change_call(state, call, wrote=wrote)
 
 

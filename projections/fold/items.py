@@ -116,9 +116,9 @@ def _blocked(state: RunState, event: ev.RunBlocked, sources: Sources) -> None:
 
 
 def _unblock(state: RunState, event: ev.Decided) -> None:
-    state.blocked, state.missing = False, None
+    state.blocked = False
     if event.choice == "retry":
-        state.crashes = 0
+        state.crashes, state.missing = 0, None
     else:
         state.stop = ev.RunEnding("failed", ev.Reason("abandoned", text_of(event.content)))
 

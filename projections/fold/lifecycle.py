@@ -22,7 +22,7 @@ from refold.projections.fold.common import (
 )
 from refold.projections.keys import update_of, value_of
 from refold.projections.state import Budget, RunState
-from refold.projections.steering import ActivateAgent, ActiveAgentKey, Handoff
+from refold.projections.steering import ActivateAgent, ActiveAgentKey, Clear, Handoff
 
 N = TypeVar("N", int, float)
 
@@ -153,6 +153,8 @@ def _waiting(state: RunState, event: ev.RunWaiting, sources: Sources) -> None:
 @on(ev.RunEnding)
 def _ending(state: RunState, event: ev.RunEnding, sources: Sources) -> None:
     state.ending = event
+    if state.missing is not None and state.missing.kind == "agent":  # free the thread of it
+        write_keys(state, (update_of(ActiveAgentKey, Clear()),))
     state.hooks_due, state.prepared = (), False
     state.blocked, state.missing, state.compacting = False, None, None
     if state.items:
@@ -164,6 +166,11 @@ def _ending(state: RunState, event: ev.RunEnding, sources: Sources) -> None:
 @on(ev.RunFinished)
 def _finished(state: RunState, event: ev.RunFinished, sources: Sources) -> None:
     state.status, state.driven = event.status, False
+    if (trail := state.trails.get(ActiveAgentKey.KEY)) is not None:
+        handoff = value_of(ActiveAgentKey, trail)
+        if handoff.requested_agent is not None:  # it was never granted, so no later run has it
+            update = ActivateAgent(replace(handoff, requested_agent=None))
+            write_keys(state, (update_of(ActiveAgentKey, update),))
     relist(state)
 
 

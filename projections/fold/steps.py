@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from refold.events import run as ev
-from refold.events.messages import Message, Text, ToolCall
+from refold.events.messages import Message, Text
 from refold.projections.compaction import SUMMARY_HEADING
 from refold.projections.entries import reply_message
 from refold.projections.fold.common import (
@@ -101,16 +101,13 @@ def _model_replied(state: RunState, event: ev.ModelReplied, sources: Sources) ->
     state.crashes = 0
     change_step(state, intent=None, reply=reply, finish=event.finish, stage="replied")
 
-    tools = state.agent.tools
+    offered = state.agent.offered
     if step.frame is not state.agent.frame:
-        tools = {schema.name: tools[schema.name] for schema in step.frame.tools}
-    calls: list[Call] = []
-    for part in event.parts:
-        if type(part) is ToolCall:
-            tool = tools.get(part.name)
-            if tool is not None and not tool.active and tools is state.agent.tools:
-                tool = None
-            calls.append(Call(len(calls), part, tool, part.arguments))
+        offered = {schema.name: state.agent.tools[schema.name] for schema in step.frame.tools}
+    calls = [
+        Call(index, proposal, offered.get(proposal.name), proposal.arguments)
+        for index, proposal in enumerate(reply.calls)
+    ]
     state.calls = tuple(calls)
 
     stop = state.origin.definition.stop

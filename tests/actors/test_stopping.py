@@ -241,7 +241,7 @@ COSTLY = Reply("Looking.", [Call("look")], Usage(1000, 100, cached_input_tokens=
             4,
             1,
         ),
-        ([calling("x"), COSTLY, COSTLY], {"stop": Stop(on_tool=("look", "x"))}, "stop_tool", 2, 1),
+        ([calling("x"), COSTLY, COSTLY], {"stop": Stop(on_tool=("look",))}, "stop_tool", 2, 1),
         ([calling("look"), COSTLY], {"stop": Stop(on_text=r"^Look")}, "stop_text", 2, 1),
         ([COSTLY] * 9, {"stop": Stop(repeats=3)}, "loop", 3, 2),
         ([calling("look", n=n % 2) for n in range(9)], {"stop": Stop(repeats=2)}, "loop", 4, 3),

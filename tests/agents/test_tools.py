@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from refold import Agent, Image, InvalidInput, Runtime, Stop, Text, ToolContext, tool
-from refold.agents.schema import split_docstring
+from refold.agents.signature import split_docstring
 from tests.support import calling, results, scripted
 
 
