@@ -1,4 +1,8 @@
-"""One process does mixed work for a long time. After a warm-up, nothing grows or slows down."""
+"""One process does mixed work for a long time. After a warm-up, nothing grows or slows down.
+
+The runtime's bounded caches take about 50,000 steps to fill, and the warm-up is a tenth of the
+size. So below 500,000 steps, memory is still growing.
+"""
 
 import asyncio
 import gc

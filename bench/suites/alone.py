@@ -62,7 +62,7 @@ def waiting(harness: Harness) -> Iterator[Figure]:
     yield Figure("More threads", many["threads"] - none["threads"], "threads", None, under(0))
     yield Figure("Opening", many["open_ms"], "ms", None, under(1000))
     yield Figure("A page of 100 pending items", many["page_ms"], "ms", None, under(50))
-    yield Figure("A page of pending items, CLI", command_ms(full, "pending"), "ms")
+    yield Figure("A page of pending items, CLI", command_ms(full, "pending", "--limit=100"), "ms")
 
 
 def decision(harness: Harness) -> Iterator[Figure]:

@@ -21,9 +21,11 @@ class Skipped(Exception):
     """Something that the suite needs is not here."""
 
 
-def race(harness: Harness, title: str, peers: Sequence[str] = PEERS, **options) -> Medians:
+def race(
+    harness: Harness, title: str, peers: Sequence[str] = PEERS, rounds: int | None = None, **options
+) -> Medians:
     names = [*INTERFACES.values(), *(peers if harness.peer_python else ())]
-    return harness.medians(title, {name: harness.driver(name, **options) for name in names})
+    return harness.medians(title, {name: harness.driver(name, **options) for name in names}, rounds)
 
 
 def best_peer(medians: Medians, key: str, lower_is_better: bool = False) -> Baseline | None:
@@ -104,11 +106,9 @@ def conversations(harness: Harness) -> Iterator[Figure]:
 
 def busy(harness: Harness) -> Iterator[Figure]:
     """Steps a second in a host that has a Python thread computing all the time."""
-    names = [*INTERFACES.values(), *(PEERS if harness.peer_python else ())]
     for name, runs, steps in (("one run", 1, 10), ("16 runs", 16, 2)):
         options = {"runs": runs, "steps": harness.size(steps, 1), "concurrency": runs, "busy": True}
-        trials = {driver: harness.driver(driver, **options) for driver in names}
-        medians = harness.medians(f"busy, {name}", trials, rounds=1)
+        medians = race(harness, f"busy, {name}", rounds=1, **options)
         yield from both(
             medians, f"Busy host, {name}", "steps_per_s", "steps/s", Target(), runs == 1
         )

@@ -19,6 +19,7 @@ def postgres(harness: Harness) -> Iterator[Figure]:
 
     if programs() is None:
         raise Skipped("it needs PostgreSQL's server (Debian: postgresql)")
+    rounds = min(harness.rounds, 2)  # the peers are slow here
     with PostgresServer() as server:
         for setting in ("fsync", "synchronous_commit"):
             if sql(server.url("postgres"), f"SHOW {setting}") != [("on",)]:
@@ -26,7 +27,7 @@ def postgres(harness: Harness) -> Iterator[Figure]:
         for name, runs, at_once, floor in (("64 at once", 64, 64, 5), ("one at a time", 10, 1, 1)):
             title, size = f"PostgreSQL, {name}", harness.size((runs, 10), (4, 1))
             options = {"runs": size[0], "steps": size[1], "concurrency": at_once}
-            medians = race(harness, title, PEERS, database=server.new_database, **options)
+            medians = race(harness, title, PEERS, rounds, database=server.new_database, **options)
             yield from both(medians, title, "steps_per_s", "steps/s", Target(floor))
         yield from _workers(harness, server.new_database)
 
