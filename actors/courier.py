@@ -1,6 +1,7 @@
 """The courier takes due deliveries from the outbox to their senders, each under its own claim."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
@@ -12,12 +13,13 @@ from refold.actors.decisions.delivering import accept_for_delivery, is_due, plan
 from refold.actors.logs import log_failure
 from refold.actors.recovery import set_aside
 from refold.actors.services import Services
+from refold.actors.settling import STILL_RUNNING
 from refold.agents.pool import current_pool
 from refold.agents.sender import Refused, Sender, Undelivered
 from refold.agents.tool import NOT_DONE
 from refold.events import codec
-from refold.events.errors import AlreadyDecided, NotFound
-from refold.events.outbox import SendEnded
+from refold.events.errors import AlreadyDecided, InvalidInput, NotFound
+from refold.events.outbox import SendEnded, SendOutcome
 from refold.events.run import Decided, Event, ReconcileFailed
 from refold.events.values import describe
 from refold.projections.index import changed_rows
@@ -31,7 +33,8 @@ from refold.projections.outbox import (
 )
 from refold.store.interface import Append, Claim, Conflict, DamagedLog, Erased, Held, StoreError
 
-MAX_SENDING = 32
+MAX_SENDING = 16
+"""To each destination, so that one which hangs does not hold up the others."""
 
 
 class Courier:
@@ -41,27 +44,39 @@ class Courier:
         self.tasks: dict[bytes, asyncio.Task[None]] = {}
         self._services, self._nudge = services, nudge
         self._senders = {outbox_queue(name): each for name, each in senders.items()}
+        self._busy = Counter[str]()
+        self._sending: set[bytes] = set()
         self._context = copy_context()
         self._context.run(current_pool.set, services.pool)
         services.destinations = senders.keys()
 
     async def poll(self) -> None:
-        if not self._senders:
+        services, busy = self._services, self._busy
+        if not (free := [queue for queue in self._senders if busy[queue] < MAX_SENDING]):
             return
-        services = self._services
-        due = await services.io.run(
-            services.store.due, list(self._senders), services.now(), MAX_SENDING
-        )
-        for queue, stream in due:
-            if stream not in self.tasks and len(self.tasks) < MAX_SENDING:
-                work = self._attend(stream, self._senders[queue])
+        limit = len(free) * MAX_SENDING
+        for queue, stream in await services.io.run(services.store.due, free, services.now(), limit):
+            if stream not in self.tasks and busy[queue] < MAX_SENDING:
+                busy[queue] += 1
+                work = self._attend(stream, queue)
                 self.tasks[stream] = services.loop.create_task(work, context=self._context.copy())
 
     async def settle(self, delivery: UUID, decision: Decided, account: str | None) -> None:
         _, row = await self._load(delivery.bytes)
         if account not in (None, row.account):
             raise NotFound("there is no such delivery")
-        await self._record(delivery.bytes, decision, Claim.GUEST)
+        if decision.changes is not None:
+            raise InvalidInput("a delivery has no case")
+        # Only a claim can tell whether the attempt is still running in another process.
+        undone = row.item and decision.item == row.attempt_count and decision.choice != "result"
+        try:
+            if undone and delivery.bytes in self._sending:
+                raise Held(delivery.bytes, "")
+            await self._record(delivery.bytes, decision, Claim.RELEASE if undone else Claim.GUEST)
+        except Held:
+            raise InvalidInput(
+                f"the delivery cannot be settled as not done: {STILL_RUNNING}"
+            ) from None
         self._nudge()
 
     async def _load(self, stream: bytes) -> tuple[int, Delivery]:
@@ -92,9 +107,9 @@ class Courier:
         except (AlreadyDecided, NotFound):  # a person has settled it meanwhile
             await _insist(lambda: self._record(stream, None, claim))
 
-    async def _attend(self, stream: bytes, sender: Sender) -> None:
+    async def _attend(self, stream: bytes, queue: str) -> None:
         try:
-            await _insist(lambda: self._advance(stream, sender))
+            await _insist(lambda: self._advance(stream, self._senders[queue]))
             self._nudge()
         except (Held, Erased):
             pass
@@ -103,6 +118,7 @@ class Courier:
             set_aside(self._services, stream, error)
         finally:
             del self.tasks[stream]
+            self._busy[queue] -= 1
 
     async def _advance(self, stream: bytes, sender: Sender) -> None:
         _, row = await self._load(stream)
@@ -122,6 +138,7 @@ class Courier:
 
     async def _send(self, sender: Sender, row: Delivery) -> SendEnded | None:
         sending = asyncio.ensure_future(_attempt(sender, row))
+        self._sending.add(row.outbox_id.bytes)
         try:
             if not (await asyncio.wait([sending], timeout=sender.timeout))[0]:
                 # The claim is kept until the call is really over, so that no reconciler can find
@@ -134,6 +151,7 @@ class Courier:
                 await asyncio.wait([sending])
             return None if sending.cancelled() else sending.result()
         finally:
+            self._sending.remove(row.outbox_id.bytes)
             sending.cancel()
 
 
@@ -150,7 +168,7 @@ async def _insist(work: Callable[[], Awaitable[object]]) -> None:
             await asyncio.sleep(0.5)
 
 
-def _ended(sender: Sender, row: Delivery, outcome: Any, detail: str) -> SendEnded:
+def _ended(sender: Sender, row: Delivery, outcome: SendOutcome, detail: str) -> SendEnded:
     reconciled = sender.reconcile is not None
     return SendEnded(row.attempt_count, outcome, detail, sender.deduplicated, reconciled)
 
@@ -172,7 +190,7 @@ async def _attempt(sender: Sender, row: Delivery) -> SendEnded:
     if not isinstance(error, Undelivered | Refused):
         log_failure("a sender raised", error, row.run_id)
         return _ended(sender, row, "unknown", describe(error))
-    outcome = "refused" if isinstance(error, Refused) else "undelivered"
+    outcome: SendOutcome = "refused" if isinstance(error, Refused) else "undelivered"
     return _ended(sender, row, outcome, describe(error))
 
 

@@ -196,7 +196,7 @@ class Dispatcher:
         finally:
             if not self.cutting_off:  # the host is ending its loop without closing us
                 self.pausing = self.cutting_off = self.closed = True
-                self.services.let_go()
+                self.services.let_go(linger=self.services.pool.busy)
 
     async def _poll_safely(self) -> None:
         try:
@@ -271,8 +271,7 @@ class Dispatcher:
             await self._drain(timeout / 2)
         finally:
             self.pausing = self.cutting_off = True
-            for sending in self.courier.tasks.values():
-                sending.cancel()
+            sending = [task.cancel() for task in self.courier.tasks.values()]
             await self._drain(5)
             for task in (*self._tasks(), self._poller):
                 if task is not None:
@@ -283,7 +282,8 @@ class Dispatcher:
                 self.watchers.announce(
                     run_id, RuntimeClosed("the runtime closed before the run ended")
                 )
-            await self.services.close()
+            cut_off = bool(sending or self.services.stragglers.running)
+            await self.services.close(linger=cut_off and self.services.pool.busy)
 
     async def _drain(self, seconds: float) -> None:
         for actor in list(self.actors.values()):
@@ -296,4 +296,9 @@ class Dispatcher:
                     await self._poll_safely()
 
     def _tasks(self) -> list[asyncio.Task[None]]:
-        return [*(actor.task for actor in self.actors.values()), *self.courier.tasks.values()]
+        late = () if self.cutting_off else self.services.stragglers.tasks
+        return [
+            *(actor.task for actor in self.actors.values()),
+            *self.courier.tasks.values(),
+            *late,
+        ]

@@ -10,11 +10,11 @@ from refold.events import codec
 from refold.events import run as ev
 from refold.events.ids import RunId
 from refold.projections.fold import begin, fold
-from refold.projections.index import Rows, changed_rows, run_rows
+from refold.projections.index import Rows, changed_rows, item_rows, run_rows
 from refold.projections.loading import fold_run, timeline_of
 from refold.projections.state import RunState, RunSummary
 from refold.projections.turns import read_queue, thread_stream
-from refold.store.interface import ANY, Append, Claim, Erased
+from refold.store.interface import ANY, Append, Claim, DamagedLog, Erased
 
 
 class Journal:
@@ -40,6 +40,7 @@ class Journal:
         if state is None and not records:
             return None
         state = fold_run(run_id, timeline_of(records), services.shelf, state)
+        _check_shown(services, state)
         return cls(services, state, seq + len(records))
 
     @classmethod
@@ -123,11 +124,8 @@ class Journal:
             self.beside += await services.io.run(
                 companions.leave_queue, services.store, leaving, self._time
             )
-        for event in self.staged:
-            if type(event) is ev.ToolDoubted:
-                self.beside += services.stragglers.claims(
-                    (self.state.id, event.step, event.call, event.attempt)
-                )
+        if services.stragglers.running:
+            self.beside += services.stragglers.claims(self.state.id)
         await self._commit(self.append(claim))
         woke = any(append.wake for append in self.beside)
         self.seq += bool(self.staged)
@@ -148,3 +146,11 @@ class Journal:
                 if len(kept) == len(self.beside):
                     raise
                 self.beside = kept
+
+
+def _check_shown(services: Services, state: RunState) -> None:
+    """People decide by the index, which has no hashes, so it must show what the records hold."""
+    for item in state.items.values():
+        for key, row in item_rows(item.shown).items():
+            if services.store.row(key) not in (None, row):
+                raise DamagedLog(f"the index shows {item.shown.id} wrongly: run `refold rebuild`")

@@ -9,6 +9,7 @@ import asyncio
 from contextvars import Context
 from enum import Enum
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 from refold.actors.attention import Attention
 from refold.actors.base import LoopActor
@@ -55,6 +56,7 @@ class RunActor(LoopActor):
         self._must_save = False
         """Whether to commit before any errand or further input."""
         self._poked = False
+        self._conflicts = 0
         self._resumptions = 0
         """The run's count when we claimed it. If it grows, another process took the run over."""
         self._errand: Errand | None = None
@@ -132,7 +134,7 @@ class RunActor(LoopActor):
             except Held:
                 self._step_down(Role.OUTBID)
             except Conflict:
-                pass
+                await self._give_way()
             except StoreError as error:
                 # The commit may have landed, and then the log says that we hold the run.
                 self.summoned |= self.driving
@@ -145,6 +147,13 @@ class RunActor(LoopActor):
                 await asyncio.sleep(delay := min(2 * delay, 1))
             self._mail.rewind()
             self.journal, self._must_save, presume_new = None, False, False
+
+    async def _give_way(self) -> None:
+        """Of many runs that race for one queue, one wins each commit. The rest spread out."""
+        self._conflicts += 1
+        if self._conflicts > 2:
+            share = crc32(self.run_id.bytes, self._conflicts) / 2**32
+            await asyncio.sleep(share * min(0.002 * 2 ** min(self._conflicts, 10), 1))
 
     async def _work(self, journal: Journal) -> None:
         unread = self._mail.unread
@@ -257,6 +266,7 @@ class RunActor(LoopActor):
                 break
             self._submit(journal, outcome)
         if pausing and not self._must_save and (self._host.cutting_off or not state.in_flight):
+            self._stop_step()
             journal.submit(ev.RunPaused())
             self._must_save = True
         return errand
@@ -287,7 +297,7 @@ class RunActor(LoopActor):
         if await journal.save(claim):
             self._host.nudge()
         self._mail.acknowledge()
-        self._must_save = False
+        self._must_save, self._conflicts = False, 0
         self.summoned &= claim is Claim.GUEST
         self._host.saved(self, state)
         if claim is Claim.HOLD:

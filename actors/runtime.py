@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 from uuid import UUID
 
@@ -15,6 +15,7 @@ from refold.actors.inputs import UserInput, check_name, item_address, messages_o
 from refold.actors.observers import Observer
 from refold.actors.projecting import Projectors
 from refold.actors.services import Services
+from refold.actors.settling import vet
 from refold.actors.stats import Gauges, Stats
 from refold.agents.agent import Agent
 from refold.agents.sender import Sender, by_destination
@@ -24,8 +25,8 @@ from refold.events.definitions import Effort
 from refold.events.errors import InvalidInput, RuntimeClosed
 from refold.events.ids import RunId
 from refold.events.messages import Content
-from refold.events.run import Choice, Decided, RunStarted
-from refold.events.values import to_json
+from refold.events.run import Changes, Choice, Decided, RunStarted
+from refold.events.values import plain, to_json
 from refold.projections.log import Log
 from refold.projections.results import RunResult, read_summary
 from refold.projections.views.crew import refuse_in_a_hand
@@ -251,14 +252,21 @@ class Runtime:
         result: object | UnsetType = UNSET,
         error: str | None = None,
         retry: bool = False,
+        case_updates: Sequence[object] = (),
         account: str | None = None,
     ) -> None:
         """Say what became of an unknown outcome: it happened with this `result`, it failed with
-        this `error`, or it did not happen and is to be tried again."""
+        this `error`, or it did not happen and is to be tried again.
+
+        With a result, `case_updates` change the call's case as the tool would have.
+        """
+        if case_updates and result is UNSET:
+            raise InvalidInput("case updates go with a result")
         if (result is not UNSET) + (error is not None) + bool(retry) != 1:
             raise InvalidInput("settle takes exactly one of result, error and retry=True")
         if result is not UNSET:
-            await self._decide(item_id, "result", by, content_of(result), account)
+            changes = Changes(case=tuple(plain(case_updates))) if case_updates else None
+            await self._decide(item_id, "result", by, content_of(result), account, changes)
         else:
             await self._decide(item_id, "retry" if retry else "error", by, error or "", account)
 
@@ -268,12 +276,20 @@ class Runtime:
     settle = blocking(asettle)
 
     async def _decide(
-        self, item_id: str, choice: Choice, by: str, content: Content, account: str | None
+        self,
+        item_id: str,
+        choice: Choice,
+        by: str,
+        content: Content,
+        account: str | None,
+        changes: Changes | None = None,
     ) -> None:
         check_name("`by`, the name of who decides,", by)
         stream, item = item_address(item_id)
-        decision = storable(Decided(item, choice, by, content))
+        decision = storable(Decided(item, choice, by, content, changes))
         if isinstance(stream, RunId):
+            if changes is not None or choice in ("retry", "error"):
+                await vet(self._dispatcher.services, stream, decision, account)
             await self._dispatcher.send(stream, decision, account)
         else:
             await self._dispatcher.courier.settle(stream, decision, account)

@@ -6,7 +6,7 @@ from typing import Any
 
 from refold.actors.services import Services
 from refold.agents.agent import Agent
-from refold.agents.context import Keys, OpenCase, RunContext, ToolContext, give_case
+from refold.agents.context import Keys, OpenCase, RunContext, ToolContext
 from refold.agents.model import Model, ModelError
 from refold.agents.tool import Tool
 from refold.events.errors import InvalidInput
@@ -61,13 +61,13 @@ class RunScope:
         stream = case_stream(state.start.account, workflow, case_id)
         return CaseRef(workflow, case_id, await services.io.run(services.store.head, stream))
 
-    async def load_case(self, context: ToolContext, tool: Tool[..., Any], call: Call) -> None:
-        if tool.case is None or call.case is None or call.tool is None:
-            return
-        ref, services = call.case, self.services
-        stream = case_stream(context.account, ref.workflow, ref.case_id)
+    async def open_case(self, state: RunState, call: Call) -> OpenCase[Any, Any] | None:
+        tool, ref, services = self.tool(state, call), call.case, self.services
+        if tool is None or tool.case is None or ref is None or call.tool is None:
+            return None
+        stream = case_stream(state.start.account, ref.workflow, ref.case_id)
         _, trail = await services.io.run(services.cases.read, stream, ref.expected_revision)
-        give_case(context, OpenCase(tool.case[0], ref, trail, call.tool.effect != "read"))
+        return OpenCase(tool.case[0], ref, trail, call.tool.effect != "read")
 
     def check(self, state: RunState, event: Input) -> None:
         """Refuse edited arguments that the tool could not take, where its code is at hand."""

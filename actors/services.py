@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from threading import Lock
+from threading import Lock, Thread
 from typing import Any
 from weakref import WeakSet
 
@@ -121,17 +121,27 @@ class Services:
                 self.loader.know(agent)
                 self._defined.add(agent.digest)
 
-    async def close(self) -> None:
+    async def close(self, *, linger: bool) -> None:
         for task in self.stragglers.tasks:
             task.cancel()
         await self.catalog.close()
-        await self.io.run(self.let_go)
+        await self.io.run(self.let_go, linger=linger)
 
-    def let_go(self) -> None:
-        """Blocks. End the threads, and leave whatever is still held to other processes."""
-        try:
-            self.writer.close()
+    def let_go(self, *, linger: bool) -> None:
+        """Blocks. End the threads, and leave whatever is still held to other processes.
+
+        If an effect may still be under way in a thread, the store lingers, and with it the claims
+        that keep others from repeating that effect.
+        """
+
+        def outlast() -> None:
+            self.pool.join()
             self.store.close()
-        finally:
-            self.pool.close()
-            self.io.close()
+
+        self.pool.close()
+        self.io.close()
+        self.writer.close()
+        if linger:
+            Thread(target=outlast, name="refold-lingerer", daemon=True).start()
+        else:
+            self.store.close()

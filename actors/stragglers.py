@@ -22,24 +22,23 @@ def _append(attempt: Attempt, claim: Claim) -> Append:
 class Stragglers:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._running: set[Attempt] = set()
+        self.running: set[Attempt] = set()
         self._claimed: set[Attempt] = set()
         self.tasks: set[asyncio.Task[None]] = set()
 
     def add(self, attempt: Attempt, call: asyncio.Task[None]) -> None:
-        self._running.add(attempt)
+        self.running.add(attempt)
         self.tasks.add(task := call.get_loop().create_task(self._outlast(attempt, call)))
         task.add_done_callback(self.tasks.discard)
 
-    def claims(self, attempt: Attempt) -> list[Append]:
-        """What commits with the doubt about an attempt. Append it before anything is awaited."""
-        if attempt not in self._running:
-            return []
-        self._claimed.add(attempt)
-        return [_append(attempt, Claim.HOLD)]
+    def claims(self, run_id: RunId) -> list[Append]:
+        """What goes with each commit of a run. Append it before anything is awaited."""
+        attempts = sorted(attempt for attempt in self.running if attempt[0] == run_id)
+        self._claimed.update(attempts)
+        return [_append(attempt, Claim.HOLD) for attempt in attempts]
 
     async def runs_anywhere(self, attempt: Attempt) -> bool:
-        return attempt in self._running or not await self._release(attempt)
+        return attempt in self.running or not await self._release(attempt)
 
     async def _release(self, attempt: Attempt) -> bool:
         with suppress(Held):
@@ -49,7 +48,7 @@ class Stragglers:
 
     async def _outlast(self, attempt: Attempt, call: asyncio.Task[None]) -> None:
         await asyncio.wait([call])
-        self._running.remove(attempt)
+        self.running.remove(attempt)
         while attempt in self._claimed:
             try:
                 await self._release(attempt)

@@ -12,7 +12,7 @@ from refold.actors.base import LoopActor, is_interruption
 from refold.actors.calling import HookError, as_result, rewritten
 from refold.actors.logs import log_failure
 from refold.actors.scope import RunScope
-from refold.agents.context import Suspend, ToolContext, UnknownOutcome, changes_of
+from refold.agents.context import Suspend, ToolContext, UnknownOutcome, changes_of, give_case
 from refold.agents.pool import Callback
 from refold.agents.tool import Tool
 from refold.events import run as ev
@@ -37,7 +37,7 @@ class ToolActor(LoopActor):
     ) -> None:
         super().__init__(step)
         self._scope, self._call, self._tell_late = scope, call, tell_late
-        self._run_id, self._step = state.id, state.steps - 1
+        self._state, self._run_id, self._step = state, state.id, state.steps - 1
         self._is_read = call.tool is not None and call.tool.effect == "read"
         self._tool = tool = scope.tool(state, call)
         agent = scope.agent(state)
@@ -124,7 +124,7 @@ class ToolActor(LoopActor):
             if tool.context_name is not None and context is not None:
                 arguments[tool.context_name] = context
                 if tool.case is not None:
-                    await self._scope.load_case(context, tool, call)
+                    give_case(context, await self._scope.open_case(self._state, call))
             value = await self._invoke(tool.callback, arguments)
         except BaseException as error:
             if is_interruption(error):
@@ -158,22 +158,14 @@ class ToolActor(LoopActor):
         doubted = any(isinstance(cause, doubts) for cause in causes)
         asked = next((cause for cause in causes if isinstance(cause, Suspend)), None)
         if asked is not None and not doubted:
-            return self._question(asked)
+            call = self._call
+            return ev.QuestionAsked(
+                self._step, call.index, asked.question, asked.options, call.attempt
+            )
         log_failure("a tool raised", error, self._run_id, self._step + 1)
         if doubted:
             return self._doubted(describe(error))
         return await self._result(describe(error), is_error=True)
-
-    def _question(self, asked: Suspend) -> ev.Input:
-        call = self._call
-        try:
-            return storable(
-                ev.QuestionAsked(
-                    self._step, call.index, asked.question, asked.options, call.attempt
-                )
-            )
-        except InvalidInput as error:
-            return self._finished(f"The tool asked a question that is not text: {error}", True)
 
     async def _result(self, value: object, *, is_error: bool) -> ev.ToolFinished:
         context, call, raised = self._context, self._call, is_error

@@ -9,7 +9,7 @@ from refold.events.errors import InvalidInput, RefoldError
 from refold.events.ids import RunId, StepId, derive
 from refold.events.messages import Message
 from refold.events.run import CaseRef, Changes, Enqueued, Update
-from refold.events.values import plain
+from refold.events.values import checked, plain
 from refold.projections.builtin import read_key
 from refold.projections.effects import idempotency_key
 from refold.projections.history import Messages
@@ -209,7 +209,7 @@ class ToolContext(RunContext[D]):
         self._case: OpenCase[Any, Any] | None = None
         self._destinations, self._log = destinations, log
         self._outbox: list[Enqueued] = []
-        self._asked = 0
+        self._answers = list(call.answers)
 
     @property
     def call_id(self) -> str:
@@ -251,10 +251,12 @@ class ToolContext(RunContext[D]):
                 "a tool that asks is started again with the answer,"
                 " so its effect must be 'read' or 'idempotent'"
             )
-        if self._asked == len(self._call.answers):
-            raise Suspend(question, tuple(options))
-        self._asked += 1
-        return self._call.answers[self._asked - 1]
+        asked = checked((question, tuple(options)), tuple[str, tuple[str, ...]])
+        for answered in self._answers:
+            if answered[:2] == asked:  # an answer counts only for the very question that was shown
+                self._answers.remove(answered)
+                return answered[2]
+        raise Suspend(*asked)
 
 
 # The runtime's side of a context, kept off the classes that users see.
@@ -286,5 +288,5 @@ def changes_of(context: ToolContext[Any]) -> Changes | None:
     return Changes(submitted(context), case, tuple(context._outbox))
 
 
-def give_case(context: ToolContext[Any], case: OpenCase[Any, Any]) -> None:
+def give_case(context: ToolContext[Any], case: OpenCase[Any, Any] | None) -> None:
     context._case = case

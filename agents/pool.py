@@ -28,23 +28,34 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._done: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
-        self._threads = self._busy = 0
+        self._threads: list[threading.Thread] = []
+        self._busy = 0
         self._signalled = False
 
     def run(
         self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[T]:
         future: asyncio.Future[T] = self._loop.create_future()
-        if self._busy >= self._threads and self._threads < self._size:
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
-            self._threads += 1
+        if len(self._threads) <= min(self._busy, self._size - 1):
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
         self._busy += 1
         self._jobs.put((future, copy_context(), function, args, kwargs))
         return future
 
+    @property
+    def busy(self) -> bool:
+        return self._busy > len(self._done)
+
     def close(self) -> None:
-        for _ in range(self._threads):
+        for _ in self._threads:
             self._jobs.put(None)
+
+    def join(self) -> None:
+        """After `close`, block until every call is over."""
+        for thread in self._threads:
+            thread.join()
 
     def _work(self) -> None:
         while job := self._jobs.get():

@@ -10,6 +10,8 @@ from uuid import UUID
 from refold.events.ids import RunId, derive
 from refold.events.run import Decision, Input
 
+SendOutcome = Literal["delivered", "undelivered", "refused", "unknown"]
+
 
 def delivery_id(run_id: RunId, step: int, call: int, number: int) -> UUID:
     """The stream's id and the idempotency key. `number` counts a call's messages from 0."""
@@ -32,7 +34,7 @@ class SendStarted(Decision, tag="send_started", frozen=True):
 
 class SendEnded(Input, tag="send_ended", frozen=True):
     attempt: int
-    outcome: Literal["delivered", "undelivered", "refused", "unknown"]
+    outcome: SendOutcome
     detail: str = ""
     deduplicated: bool = False
     """The sender declared that its destination ignores a repeated key."""

@@ -120,7 +120,8 @@ class Call(Struct, frozen=True):
     case: CaseRef | None = None
     opened: bool = False
     """Whether `case` was read for the attempt to come."""
-    answers: tuple[str, ...] = ()
+    answers: tuple[tuple[str, tuple[str, ...], str], ...] = ()
+    """Each after the question and the options that it was given for."""
     result: ToolResult | None = None
 
     @property

@@ -7,7 +7,7 @@ from refold.actors.base import is_interruption
 from refold.actors.calling import as_result, rewritten
 from refold.actors.errands.findings import Findings
 from refold.actors.scope import RunScope
-from refold.agents.context import changes_of
+from refold.agents.context import changes_of, give_case
 from refold.agents.tool import NOT_DONE
 from refold.events import run as ev
 from refold.events.codec import storable
@@ -60,7 +60,7 @@ async def reconcile(scope: RunScope, state: RunState) -> Findings:
         if await scope.services.stragglers.runs_anywhere(attempt):
             raise RefoldError("the call is still running, so its effect may yet happen")
         context = scope.tool_context(state, call)
-        await scope.load_case(context, tool, call)
+        give_case(context, await scope.open_case(state, call))
         async with asyncio.timeout(RECONCILE_SECONDS):
             value = await tool.reconcile(context, **tool.parse(call.arguments))
         if value is None:

@@ -127,7 +127,12 @@ def _case_granted(state: RunState, event: ev.CaseGranted, sources: Sources) -> N
 def _case_opened(state: RunState, event: ev.CaseOpened, sources: Sources) -> None:
     call = state.calls[event.call]
     if call.approval is not None and call.case != event.case:
-        note = "the case has changed since it was approved"
+        edited = call.case is not None and call.case.case_id != event.case.case_id
+        note = (
+            "the edited arguments name another case"
+            if edited
+            else "the case has changed since it was approved"
+        )
         change_call(state, call.index, status="unapproved", approval=None, note=note)
         leave_case(state)
     change_call(

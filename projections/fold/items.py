@@ -123,7 +123,7 @@ def _unblock(state: RunState, event: ev.Decided) -> None:
         state.stop = ev.RunEnding("failed", ev.Reason("abandoned", text_of(event.content)))
 
 
-def _decide_call(state: RunState, index: int, event: ev.Decided) -> None:
+def _decide_call(state: RunState, index: int, shown: PendingItem, event: ev.Decided) -> None:
     call, text = state.calls[index], text_of(event.content)
     if event.choice in ("approve", "retry"):
         change_call(state, index, cleared=True)
@@ -135,7 +135,8 @@ def _decide_call(state: RunState, index: int, event: ev.Decided) -> None:
             note = f"Tool not run: rejected by {event.by}" + (f": {text}" if text else "")
             change_call(state, index, status="refused", note=note)
         case "answer":
-            change_call(state, index, status="ready", answers=(*call.answers, text))
+            answers = (*call.answers, (shown.reason, shown.options, text))
+            change_call(state, index, status="ready", answers=answers)
         case "retry":
             change_call(state, index, status="ready", doubts=0, unstarted=call.attempt)
         case "result" | "error":
@@ -153,7 +154,7 @@ def _decided(state: RunState, event: ev.Decided, sources: Sources) -> None:
     if item.call is None:
         _unblock(state, event)
     else:
-        _decide_call(state, item.call, event)
+        _decide_call(state, item.call, item.shown, event)
     state.driven &= not state.finished
     stir(state)
     relist(state)

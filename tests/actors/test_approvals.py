@@ -1,8 +1,18 @@
 """The gate, approvals and questions."""
 
+import asyncio
+
 import pytest
 
-from refold import AlreadyDecided, InvalidInput, NotFound, Runtime, ToolContext, tool
+from refold import (
+    AlreadyDecided,
+    InvalidInput,
+    NotFound,
+    Runtime,
+    ToolContext,
+    UnknownOutcome,
+    tool,
+)
 from refold.testing import Call, Reply
 from tests.support import (
     PATIENCE,
@@ -204,3 +214,30 @@ def test_p2_a_once_tool_cannot_ask_since_it_would_run_again(rt):
 
     result = rt.run(scripted(calling("pay"), "Done.", tools=[pay]), "Go")
     assert "must be 'read' or 'idempotent'" in result_texts(rt.log, result.run_id)[0]
+
+
+def test_an_answer_counts_only_for_the_question_that_was_shown(rt):
+    amounts = [5]
+
+    @tool(effect="idempotent")
+    def pay(ctx: ToolContext):
+        return ctx.ask(f"Pay {amounts[-1]}?")
+
+    result = rt.run(scripted(calling("pay"), "Done.", tools=[pay]), "Go")
+    amounts.append(5000)
+    rt.answer(result.pending[0].id, "yes", by="bo")
+    assert [item.reason for item in rt.get(result.run_id).wait().pending] == ["Pay 5000?"]
+
+
+@pytest.mark.parametrize("kind", ["unknown_outcome", "question"])
+def test_p2_a_doubt_or_a_question_is_found_inside_a_task_group(rt, kind):
+    @tool(effect="once" if kind == "unknown_outcome" else "read")
+    async def pay(ctx: ToolContext):
+        async def inner():
+            raise UnknownOutcome(ctx.ask("Sure?") if kind == "question" else "hung up")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(inner())
+
+    (item,) = rt.run(scripted(calling("pay"), tools=[pay]), "Go").pending
+    assert (item.kind, item.reason) == (kind, "Sure?" if kind == "question" else "hung up")

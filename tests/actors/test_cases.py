@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from refold import NOT_DONE, Case, Runtime, ToolContext, UnknownOutcome, tool
+from refold import NOT_DONE, Case, InvalidInput, Runtime, ToolContext, UnknownOutcome, tool
 from tests.support import calling, result_texts, scripted
 
 pytestmark = pytest.mark.both_back_ends
@@ -111,3 +111,13 @@ def test_a_read_sees_its_case_but_cannot_change_it(rt, ledger):
     assert result_texts(rt.log, rt.run(reader, "Go").run_id) == ["60"]
     meddler = rt.run(refunder(ledger, name="meddler", effect="read"), "Go")
     assert "cannot change its case" in result_texts(rt.log, meddler.run_id)[0]
+
+
+def test_a_person_who_settles_can_change_the_case_as_the_tool_would_have(rt, location, ledger):
+    (item,) = rt.run(refunder(ledger, then=hang_up), "Go").pending
+    with pytest.raises(InvalidInput, match="more than was paid"):
+        rt.settle(item.id, by="bo", result="refunded", case_updates=[60, 60])
+    with Runtime(location) as codeless, pytest.raises(InvalidInput, match="with its agent"):
+        codeless.settle(item.id, by="bo", result="refunded", case_updates=[60])
+    rt.settle(item.id, by="bo", result="refunded", case_updates=[60])
+    assert rt.log.case(Order, "A7").value == 60

@@ -134,3 +134,14 @@ def test_background_tasks_share_one_budget_with_their_parent(rt):
     tools = [child.as_tool(background=True)]
     result = rt.run(scripted(starting, *[spending] * 40, tools=tools, stop=Stop(tokens=320)), "Go")
     assert (result.reason.code, result.usage.total_tokens) == ("token_budget", 320)
+
+
+def test_a_handoff_that_was_never_granted_does_not_haunt_the_thread(rt):
+    def escalate(ctx: ToolContext):
+        ctx.handoff("mistyped")
+
+    for limit in (1, 9):
+        agent = scripted(calling("escalate"), tools=[escalate], max_iterations=limit)
+        for item in rt.run(agent, "Go", thread="ann").pending:
+            rt.settle(item.id, by="bo", error="no such agent")
+        assert rt.run(scripted("Hello.", name="other"), "Hi", thread="ann").output == "Hello."

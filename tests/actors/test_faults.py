@@ -230,3 +230,17 @@ def test_a_run_that_waits_for_a_slot_can_be_cancelled(location):
         assert second.wait().status == "aborted"
         gate.open()
         assert first.wait().output == "Done."
+
+
+def test_p6_an_approval_is_refused_if_the_index_showed_other_arguments(tmp_path, ledger):
+    log, agent = tmp_path / "log", payer(ledger)
+    with Runtime(log) as rt:
+        rt.run(agent, "Go")
+    data = (log / "data.mdb").read_bytes()
+    (log / "data.mdb").write_bytes(data.replace(b'{"cents":100}', b'{"cents":  7}'))
+    with Runtime(log, [agent]) as rt:
+        (item,) = rt.log.pending()
+        assert item.arguments == {"cents": 7}
+        with pytest.raises(StoreError, match="refold rebuild"):
+            rt.approve(item.id, by="bo")
+    assert ledger["paid"] == []

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import pytest
 
@@ -197,3 +198,42 @@ def test_an_update_that_no_longer_applies_after_an_overlapping_one_is_not_logged
     run = rt.run(agent, "Go").run_id
     assert [each.is_error for each in results(rt.log, run)] == [False, False, True]
     assert rt.log.state(run, Shared) == 2
+
+
+def test_p4_a_value_that_json_changes_is_the_same_live_and_rebuilt(rt):
+    class Rounded(StateKey[float, float]):
+        KEY = "rounded"
+        apply = staticmethod(lambda value, update: value + update)
+        encode = staticmethod(round)
+
+    def nudge(ctx: ToolContext):
+        ctx.update(Rounded, 0.4)
+        return ctx.state[Rounded]
+
+    run = rt.run(scripted(*[calling("nudge")] * 4, "Done.", tools=[nudge], keys=[Rounded]), "Go")
+    assert (result_texts(rt.log, run.run_id)[-1], rt.log.state(run.run_id, Rounded)) == ("0.0", 0)
+
+
+def test_a_generic_key_reads_as_the_type_that_it_is_given(rt):
+    T = TypeVar("T")
+
+    class Last(StateKey[T | None, T]):
+        apply = staticmethod(lambda value, update: update)
+
+    class LastBasket(Last[Basket]):
+        KEY = "last"
+
+    def keep(ctx: ToolContext):
+        ctx.update(LastBasket, Basket(["tea"]))
+
+    run = rt.run(scripted(calling("keep"), "Done.", tools=[keep], keys=[LastBasket]), "Go")
+    assert rt.log.state(run.run_id, LastBasket) == Basket(["tea"])
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [({"SCOPE": "thread"}, "one of Scope"), ({"default": lambda: 1 / 0}, "division by zero")],
+)
+def test_a_key_that_would_fail_in_a_run_is_refused_with_its_agent(members, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        scripted(keys=[type("Odd", (Total,), members)])

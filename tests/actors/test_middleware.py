@@ -3,9 +3,19 @@ import threading
 
 import pytest
 
-from refold import Middleware, Runtime, Skip, StateKey, Terminate, TextDelta, tool
+from refold import Middleware, Runtime, Skip, StateKey, Terminate, TextDelta, UnknownOutcome, tool
+from refold.actors.errands import judging
 from refold.testing import Call, Reply
-from tests.support import PATIENCE, assert_sendable, calling, result_texts, scripted, tags, texts
+from tests.support import (
+    PATIENCE,
+    Gate,
+    assert_sendable,
+    calling,
+    result_texts,
+    scripted,
+    tags,
+    texts,
+)
 
 
 def echo(text: str = ""):
@@ -177,3 +187,50 @@ def test_p9_a_slow_sync_hook_does_not_block_the_loop_and_a_cancel_interrupts_it(
     result = asyncio.run(main())
     released.set()
     assert (result.reason.code, result.steps) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize(
+    ("hook", "verdict"),
+    [
+        ("before_tool", False),
+        ("before_tool", Skip),
+        ("rewrite_call", Skip("no")),
+        ("rewrite_result", Terminate("no")),
+        ("after_model", Skip("no")),
+    ],
+)
+def test_a_verdict_that_a_hook_may_not_give_fails_the_run(rt, hook, verdict):
+    hooks = [middleware(**{hook: lambda *_: verdict})]
+    result = rt.run(scripted(calling("echo"), "Done.", tools=[echo], middleware=hooks), "Go")
+    assert result.reason.code == "hook_error" and "may not return" in result.reason.detail
+
+
+@pytest.mark.parametrize("hook", ["after_model", "on_run_end"])
+def test_p2_a_reply_reaches_the_disk_under_a_slow_hook(rt, hook):
+    def until_recorded(ctx, *_):
+        next(e for e in rt.log.follow(timeout=PATIENCE) if e.event.tag == "model_replied")
+
+    hooks = [middleware(**{hook: until_recorded})]
+    assert rt.run(scripted("Done.", middleware=hooks), "Go").status == "completed"
+
+
+def test_a_stuck_last_hook_blocks_no_cancel_and_is_given_up(rt, monkeypatch):
+    monkeypatch.setattr(judging, "LAST_HOOKS_SECONDS", 0.3)
+    gate = Gate()
+    hooks = [middleware(on_run_end=lambda *_: gate.pass_through())]
+    handle = rt.start(scripted("Done.", middleware=hooks), "Go")
+    gate.wait()
+    handle.cancel()
+    assert str(handle.wait().reason) == "hook_error: on_run_end took more than 0.3 s"
+    gate.open()
+
+
+def test_a_reconciled_result_is_rewritten_too(rt):
+    @tool
+    def pay():
+        raise UnknownOutcome("hung up")
+
+    pay.reconciler(lambda ctx: "card 4111")
+    hooks = [middleware(rewrite_result=lambda ctx, call, result: result.text[:4])]
+    run = rt.run(scripted(calling("pay"), "Done.", tools=[pay], middleware=hooks), "Go").run_id
+    assert result_texts(rt.log, run) == ["card"]

@@ -1,17 +1,30 @@
 import asyncio
 import functools
+import threading
 from dataclasses import dataclass
 from datetime import date
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import pydantic
 import pytest
 
-from refold import Agent, Image, InvalidInput, Runtime, Stop, Text, ToolContext, tool
+from refold import (
+    Agent,
+    Image,
+    InvalidInput,
+    Runtime,
+    Stop,
+    Text,
+    Tool,
+    ToolContext,
+    ToolSchema,
+    tool,
+)
 from refold.agents.signature import split_docstring
-from tests.support import calling, results, scripted
+from tests.support import PATIENCE, calling, results, scripted
 
 
 class Line(msgspec.Struct):
@@ -154,6 +167,11 @@ def late_reconciler():
         (lambda: tool(plain, risk="high"), "Invalid enum value 'high'"),
         (lambda: tool(plain, timeout=0), "positive"),
         (lambda: tool(plain, approval=lambda amount: True), "some of the tool's own"),
+        (lambda: tool(lambda: (yield), name="x"), "a generator"),
+        (lambda: tool(lambda ctx: None, name="x"), "annotate it as ToolContext"),
+        (lambda: Tool.from_schema({}, plain), "in a ToolSchema"),
+        (lambda: scripted(handoffs="billing"), "handoffs must be a list"),
+        (lambda: scripted(stop=Stop(on_tool=("nope",))), "none of its tools"),
         (late_reconciler, "before an agent has it"),
         (lambda: scripted(tools=[plain, plain]), "2 tools are named 'plain'"),
         (lambda: scripted(max_iterations=0), "max_iterations must be more than 0"),
@@ -168,3 +186,73 @@ def late_reconciler():
 def test_a_wrong_declaration_is_refused_with_its_cause(declare, cause):
     with pytest.raises(InvalidInput, match=cause):
         declare()
+
+
+def test_pydantics_rules_on_parameters_are_shown_and_kept():
+    class Trip(pydantic.BaseModel, strict=True):
+        day: date
+
+    @tool
+    def book(
+        seats: pydantic.PositiveInt,
+        what: Trip | Card,
+        bags: int = pydantic.Field(1, le=3, description="Checked."),
+    ):
+        pass
+
+    properties = book.definition.schema.parameters["properties"]
+    assert properties["seats"]["exclusiveMinimum"] == 0
+    assert (properties["bags"]["maximum"], properties["bags"]["description"]) == (3, "Checked.")
+    text = '{"seats": 2, "what": {"day": "2027-01-02"}}'
+    assert book.parse(text) == {"seats": 2, "what": Trip(day=date(2027, 1, 2)), "bags": 1}
+    with pytest.raises(InvalidInput, match=r"(?s)greater than 0.*\$\.seats"):
+        book.parse(text.replace(": 2", ": -5"))
+
+
+def test_two_models_of_one_name_keep_their_own_schemas():
+    other = pydantic.create_model("Card", suit=str)
+
+    def play(pay: Payment, hand: list[other]):
+        pass
+
+    schema = tool(play).definition.schema.parameters
+    references = (
+        schema["properties"]["pay"]["properties"]["card"],
+        schema["properties"]["hand"]["items"],
+    )
+    found = [schema["$defs"][each["$ref"].rpartition("/")[2]]["required"] for each in references]
+    assert found == [["digits"], ["suit"]]
+
+
+def test_postponed_annotations_may_name_local_types_and_types_for_checkers_only():
+    @dataclass
+    class Local:
+        where: Path
+
+    def find(what: "Local", ctx: "ToolContext[Database] | None" = None) -> "Row":  # noqa: F821
+        pass
+
+    found = tool(functools.lru_cache(find))
+    assert found.context_name == "ctx"
+    assert found.parse('{"what": {"where": "a/b"}}') == {"what": Local(Path("a/b"))}
+
+
+def test_an_async_tool_behind_a_plain_wrapper_is_cancelled_on_its_timeout(rt):
+    cancelled = threading.Event()
+
+    async def hang():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    wrapped = tool(functools.wraps(hang)(lambda: hang()), timeout=0.2)
+    assert rt.run(scripted(calling("hang"), tools=[wrapped]), "Go").status == "waiting"
+    assert cancelled.wait(PATIENCE)
+
+
+def test_a_tool_may_have_a_ready_schema(rt):
+    schema = ToolSchema("echo", "Echo.", {"type": "object"})
+    echo = Tool.from_schema(schema, lambda context, given: [context.attempt, given])
+    run = rt.run(scripted(calling("echo", a=1), "Done.", tools=[echo]), "Go").run_id
+    assert results(rt.log, run)[0].text == '[1,{"a":1}]'
