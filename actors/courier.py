@@ -25,6 +25,7 @@ from refold.events.values import describe
 from refold.projections.index import changed_rows
 from refold.projections.loading import timeline_of
 from refold.projections.outbox import (
+    RESTORED,
     Delivery,
     delivery_rows,
     fold_deliveries,
@@ -128,7 +129,7 @@ class Courier:
             await self._conclude(stream, await self._send(sender, started) if started else None)
         elif row.status == "dispatching":  # refused as Held if its sender is still alive
             cut_off = "its process stopped before the outcome was recorded"
-            ended = _ended(sender, row, "unknown", cut_off)
+            ended = _ended(sender, row, "unknown", RESTORED if row.detail == RESTORED else cut_off)
             await self._conclude(stream, ended)
         elif row.status == "outcome_unknown" and is_due(row, now):
             await self._record(stream, None, Claim.HOLD)

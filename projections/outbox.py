@@ -26,6 +26,7 @@ from refold.store.interface import Store
 
 DeliveryStatus = Literal["pending", "dispatching", "completed", "failed", "outcome_unknown"]
 MAX_ATTEMPTS = 5
+RESTORED = "the log was restored from a backup, so this message may already have been sent"
 _SETTLED_AS: dict[str, DeliveryStatus] = {
     "result": "completed",
     "error": "failed",
@@ -116,7 +117,10 @@ def fold_delivery(row: Delivery, event: Event, time: int) -> Delivery:
             status, due = "dispatching", None
             row = replace(row, attempt_count=attempt, reconciles=0)
         case LogRestored() if row.status == "pending":  # as if an attempt had been cut off
-            return fold_delivery(row, SendStarted(row.attempt_count + 1), time)
+            row = fold_delivery(row, SendStarted(row.attempt_count + 1), time)
+            return replace(row, detail=RESTORED)
+        case LogRestored() if row.completed_at is None:  # under a new id, so it is decided anew
+            return replace(row, attempt_count=row.attempt_count + 1, detail=RESTORED)
         case SendEnded():
             status, due = _after_send(row, event, time)
             row = replace(row, detail=event.detail)

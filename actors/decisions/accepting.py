@@ -100,6 +100,8 @@ def _decide(state: RunState, event: ev.Decided, now: int) -> ev.Input | None:
         raise NotFound(f"there is no pending item {name}")
     item = state.items.get(event.item)
     expired = item and item.shown.kind == "approval" and item.due is not None and item.due <= now
+    if item is None and state.caution == "restore" and not state.ending:
+        raise AlreadyDecided(f"{name} was withdrawn, since the log was restored, or has expired")
     if item is None or expired:
         raise AlreadyDecided(f"{name} has expired, or its run has ended")
     check_choice(item.shown, event)

@@ -4,7 +4,7 @@ from refold.actors.decisions.accepting import check_choice, is_repeat
 from refold.events.errors import NotFound
 from refold.events.outbox import SendEnded, SendStarted
 from refold.events.run import Decided, Event, ReconcileFailed
-from refold.projections.outbox import Delivery
+from refold.projections.outbox import RESTORED, Delivery
 from refold.projections.state import micros
 
 
@@ -34,7 +34,8 @@ def accept_for_delivery(row: Delivery, event: Event) -> Event | None:
             if is_repeat(next((d for d in row.decisions if d.item == attempt), None), event, name):
                 return None
             if item is None or attempt != row.attempt_count:
-                raise NotFound(f"{name} does not wait to be settled")
+                since = f": {RESTORED}" if row.detail == RESTORED else ""
+                raise NotFound(f"{name} does not wait to be settled{since}")
             check_choice(item, event)
             return event
     return None

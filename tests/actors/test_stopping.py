@@ -174,8 +174,6 @@ def test_p2_a_payment_that_outlasts_a_cancel_stays_unknown_until_its_result_come
     result = handle.wait()
     assert (result.status, result.pending[0].kind) == ("aborted", "unknown_outcome")
     assert result_texts(rt.log, handle.run_id)[0].startswith("Outcome unknown")
-    with pytest.raises(AlreadyDecided, match="nothing more can run"):
-        rt.settle(result.pending[0].id, by="bo", retry=True)
     gate.open()
     decided = next(entry.event for entry in rt.log.follow() if entry.event.tag == "decided")
     assert (decided.by, decided.content, rt.log.pending()) == ("tool", "paid", [])
@@ -222,6 +220,9 @@ def test_a_tool_can_say_that_it_does_not_know(rt):
         rt.approve(item.id, by="bo")
     with pytest.raises(InvalidInput, match="exactly one"):
         rt.settle(item.id, by="bo")
+    rt.get(item.run_id).cancel()
+    with pytest.raises(AlreadyDecided, match="nothing more can run"):
+        rt.settle(item.id, by="bo", retry=True)
 
 
 PRICED = {"prices": {"testing:function": Price(input=1000, cached_input=100, output=2000)}}

@@ -131,9 +131,11 @@ class Threads:
     def __init__(self, size, name):
         self._process = asyncio.get_running_loop()
 
-    def run(self, function, /, *arguments):
+    busy = False  # a simulated process ends with its runtime, so nothing lingers
+
+    def run(self, function, /, *arguments, **options):
         future = self._process.create_future()
-        self._process.later(self._start, future, partial(function, *arguments))
+        self._process.later(self._start, future, partial(function, *arguments, **options))
         return future
 
     def _start(self, future, work):
