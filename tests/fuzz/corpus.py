@@ -1,6 +1,7 @@
 """Sound inputs to start from, as JSON Lines. Between them they use every key that is read."""
 
 import json
+import tomllib
 
 from tests.providers.picky import Turn, message_events, responses_events
 from tests.providers.server import chunk, fragment
@@ -41,6 +42,42 @@ def transcripts():
     first = {"id": "a", "messages": working, "tools": [{"type": "function", "function": schema}]}
     second = {"id": 2, "messages": chatting}
     return [_lines([first]), _lines([second]), _lines([[first, second]])]
+
+
+SEED = """
+goal = "Write the report"
+constraints = ["Be brief"]
+mount_paths = ["data"]
+project_id = "p"
+ontology = [{ name = "report", entity_type = "file", description = "What is written" }]
+
+[[acceptance_criteria]]
+description = "It builds"
+semantic_ac_key = "builds"
+verify_command = "make -C 'the docs' all"
+expected_artifacts = "out/report.md"
+output_assertion = "done"
+timeout_seconds = 1.5
+
+[[acceptance_criteria]]
+description = "It is short"
+check = "short"
+answer_only = true
+
+[output_schema]
+type = "object"
+required = ["title"]
+properties.title = { type = "string", pattern = "^[A-Z]", minLength = 1 }
+properties.parts = { type = "array", items = { "$ref" = "#" }, default = [] }
+"""
+
+
+def toml_seeds():
+    return [SEED.encode(), b'goal = "g"\nacceptance_criteria = ["a", "b"]\n']
+
+
+def json_seeds():
+    return [_lines([tomllib.loads(seed.decode())]) for seed in toml_seeds()]
 
 
 def anthropic_streams():

@@ -22,6 +22,8 @@ from refold.events import codec
 from refold.events.messages import Message
 from refold.events.run import ModelReplied
 from refold.events.values import plain
+from refold.ouroboros.seed import Seed
+from refold.ouroboros.seed_file import load_seed
 from refold.projections.loading import Loader
 from refold.providers import chat_reply, failures
 from refold.providers.names import resolve_model
@@ -156,6 +158,27 @@ def transcript(data):
         with open_log(folder) as log:
             asyncio.run(job.run(folder, log, lambda: None))
             assert {each.id: each.messages for each in conversations(log)} == given
+
+
+def _seed_file(suffix, data):
+    """A file is refused with its cause, or gives a seed that can be stored and read back."""
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, f"seed{suffix}")).write_bytes(data)
+        try:
+            seed = load_seed(path)
+        except InvalidInput:
+            return
+    assert msgspec.convert(plain(seed), Seed).id == seed.id
+
+
+@target(corpus.toml_seeds)
+def toml_seed(data):
+    _seed_file(".toml", data)
+
+
+@target(corpus.json_seeds)
+def json_seed(data):
+    _seed_file(".json", data)
 
 
 def _assemble(api, events):

@@ -48,6 +48,13 @@ def test_a_count_of_tokens_that_cannot_be_is_neither_stored_nor_blamed_on_the_co
     with_changed(name, COUNTS[name], COUNTS[name][:-1] + count)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+@pytest.mark.xfail(reason="not mended yet")
+def test_a_transcript_that_is_cut_off_inside_a_character_is_refused(encoding):
+    function, corpus = TARGETS["transcript"]
+    function(corpus()[0].decode().encode(encoding)[:-1])
+
+
 @pytest.mark.timeout(10)
 def test_p5_a_forged_run_that_follows_itself_on_its_thread_gets_a_verdict():
     def following_itself(data):

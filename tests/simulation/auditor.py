@@ -313,7 +313,7 @@ class Auditor:
     def _check_the_log_tells_the_truth(self):
         effects = self._world.outside.effects
         for key, result in self._answers.items():
-            unsure = result.text.startswith(("Outcome unknown", "The tool ran, but"))
+            unsure = result.text.startswith(("Outcome unknown", "Its result is withheld"))
             if key in self._once and not unsure:
                 told = f"P2: the model was told {result.text!r} of {effects[key]} effects ({key})"
                 self.expect(result.is_error != (key in effects), told)

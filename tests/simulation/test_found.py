@@ -72,9 +72,7 @@ FOUND = {
 
 
 @pytest.mark.parametrize("name", FOUND)
-def test_that(name, request):
-    if name.startswith(("a process that may", "no process reconciles")):
-        request.applymarker(pytest.mark.xfail(reason="not mended yet"))
+def test_that(name):
     for world in simulate(range(100), **PLAIN | FOUND[name]):
         assert world.failure is None, "\n".join(
             [*world.lines(), f"seed {world.seed}", world.problem()]
@@ -104,7 +102,6 @@ def test_that_whoever_waits_on_a_run_learns_of_its_erasure(location):
     asyncio.run(play())
 
 
-@pytest.mark.xfail(reason="not mended yet")
 def test_that_a_result_is_recorded_though_its_case_was_erased_meanwhile(rt):
     @tool(case=(Order, "order"))
     def refund(ctx: ToolContext, order: str):
