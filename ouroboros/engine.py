@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import reduce
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial, reduce, wraps
 from typing import Concatenate, ParamSpec, Protocol, TypeVar, runtime_checkable
 from uuid import uuid4
 
@@ -56,8 +58,13 @@ class Waiting(RefoldError):
 def _awaitable(
     method: Callable[Concatenate["OuroborosEngine", P], T],
 ) -> Callable[Concatenate["OuroborosEngine", P], Awaitable[T]]:
+    @wraps(method)
     async def in_thread(engine: "OuroborosEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(method, engine, *args, **kwargs)
+        # Phases that wait in the event loop's own pool would leave none of it to their runs.
+        pool = ThreadPoolExecutor(1, "refold-ouroboros")
+        call = pool.submit(copy_context().run, partial(method, engine, *args, **kwargs))
+        pool.shutdown(wait=False)
+        return await asyncio.wrap_future(call)
 
     return in_thread
 
@@ -66,7 +73,8 @@ class OuroborosEngine:
     """Each phase is a run on one thread, so an engine made for the same thread goes on with it.
 
     What a method is given must be what the phase before it returned: nobody can hand in a seed
-    that asks less, or a result that never happened.
+    that asks less, or a result that never happened. A phase goes on without its caller after a
+    decision or a restart, so the call that ended last may be made again for its result.
     """
 
     def __init__(
@@ -110,31 +118,44 @@ class OuroborosEngine:
         if lineage.interview is None:
             raise out_of_order(lineage, "seed")
         _same("interview", interview, lineage.interview)
+        if lineage.awaiting == "prepare" and len(lineage.generations) == 1:
+            return lineage.generations[0].seed
         forced = [Forced()] * (force and lineage.awaiting == "answers")
         return self._run(Phase.Seed, *forced).generations[-1].seed
 
     def execute(self, seed: Seed) -> ExecutionResult:
         """With no loop under way, this begins one from the seed."""
-        if self.lineage.phase is None:
+        lineage = self.lineage
+        if lineage.phase is None:
             lineage = self._run(Phase.Execute, self._loop.beginning(seed))
-        else:
-            self._latest(Phase.Execute, seed)
+        elif self._generation(lineage, Phase.Execute, seed).execution is None:
             lineage = self._run(Phase.Execute)
+        elif lineage.phase is not Phase.Evaluate:
+            raise out_of_order(lineage, "execute")
         return _found(lineage.generations[-1].execution, lineage)
 
     def evaluate(self, seed: Seed, execution: ExecutionResult) -> EvaluationResult:
-        _same("execution", execution, self._latest(Phase.Evaluate, seed).execution)
-        lineage = self._run(Phase.Evaluate)
+        lineage = self.lineage
+        latest = self._generation(lineage, Phase.Evaluate, seed)
+        if latest.execution is None:
+            raise out_of_order(lineage, "evaluate")
+        _same("execution", execution, latest.execution)
+        if latest.evaluation is None:
+            lineage = self._run(Phase.Evaluate)
         return _found(lineage.generations[-1].evaluation, lineage)
 
     def evolve(self, seed: Seed, evaluation: EvaluationResult) -> Seed | None:
         """The next seed, or None if the loop has stopped: `lineage.stop` says why."""
         lineage = self.lineage
-        if lineage.stop and lineage.generations[-1:] and lineage.generations[-1].evaluation:
-            _same("evaluation", evaluation, lineage.generations[-1].evaluation)
-            return None
-        _same("evaluation", evaluation, self._latest(Phase.Evolve, seed).evaluation)
-        lineage = self._run(Phase.Evolve)
+        evolved = lineage.awaiting == "prepare" and len(lineage.generations) > 1
+        evolved = evolved and seed != lineage.generations[-1].seed
+        before = replace(lineage, generations=lineage.generations[:-1]) if evolved else lineage
+        parent = self._generation(before, Phase.Evolve, seed)
+        if parent.evaluation is None:
+            raise out_of_order(lineage, "evolve")
+        _same("evaluation", evaluation, parent.evaluation)
+        if not (evolved or lineage.stop):
+            lineage = self._run(Phase.Evolve)
         return None if lineage.stop else lineage.generations[-1].seed
 
     ainterview = _awaitable(interview)
@@ -157,9 +178,9 @@ class OuroborosEngine:
                 return f"after {run.run_id}", lineage_of(log, run.run_id) or Lineage()
         return f"{name} on {self.thread}", Lineage()
 
-    def _latest(self, phase: Phase, seed: Seed) -> Generation:
-        lineage = self.lineage
-        if lineage.phase is not phase:
+    def _generation(self, lineage: Lineage, phase: Phase, seed: Seed) -> Generation:
+        """The latest, which must be that of the seed."""
+        if not lineage.generations:
             raise out_of_order(lineage, phase.value)
         latest = lineage.generations[-1]
         given = replace(seed, created_at=latest.seed.created_at)
