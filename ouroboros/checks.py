@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from refold import InvalidInput, MissingExtra
-from refold.ouroboros.commands import run_command
-from refold.ouroboros.evidence import only_echoes
+from refold.ouroboros.commands import run_command, whole
+from refold.ouroboros.evidence import MAX_EVIDENCE, only_echoes
 from refold.ouroboros.lineage import Executed, Generation
-from refold.ouroboros.results import EXCERPT, ExecutionResult, Finding, excerpt
+from refold.ouroboros.results import ExecutionResult, Finding, excerpt
 from refold.ouroboros.seed import Criterion, Seed
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def inspect_work(generation: Generation, result: ExecutionResult, folder: str) -
     """The checks that run no code. They come first, since a command may write files itself."""
     seed, there = generation.seed, stamps(generation.seed, folder)
     written = [name for name, stamp in there.items() if generation.files_before.get(name) != stamp]
-    files = {name: _read(Path(folder, name)) for name in written}
+    files = {name: _read(Path(folder, name), MAX_EVIDENCE // len(written)) for name in written}
     findings = []
     if not result.success:
         findings.append(Finding("", False, "The attempt did not finish.", result.reason))
@@ -88,16 +88,16 @@ def inspect_work(generation: Generation, result: ExecutionResult, folder: str) -
                 hint = f"A file that it needs {fault}."
                 findings.append(Finding(key, False, hint, f"{name} {fault}"))
         if (text := criterion.output_assertion) and not criterion.verify_command:
-            held = text in result.output
+            held = whole(text).search(result.output.encode()) is not None
             detail = f"the answer {'holds' if held else 'lacks'} {text!r}"
             findings.append(Finding(key, held, "" if held else FAILED, detail))
     return Executed(result, files, tuple(findings))
 
 
-def _read(path: Path) -> str:
+def _read(path: Path, limit: int) -> str:
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
-            return file.read(EXCERPT) + ("\n[the rest is cut]" if file.read(1) else "")
+            return file.read(limit) + ("\n[the rest is cut]" if file.read(1) else "")
     except OSError:
         return ""
 

@@ -13,6 +13,8 @@ from msgspec import Struct
 
 KEPT_BYTES = 4_000
 _POLL_SECONDS = 0.02
+_CONTEXT = 2
+"""The bytes on each side of a text that tell whether it stands whole."""
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|REFOLD_LOG|DATABASE_URL", re.I)
 
 
@@ -22,6 +24,18 @@ class Outcome(Struct, frozen=True):
     tail: str
     """The end of all that it printed, without the environment's credentials."""
     printed_expected: bool
+
+
+def whole(text: str) -> re.Pattern[bytes]:
+    """Matches a text, but not within a word or a number: `0 failed` is not in `10 failed`."""
+    wanted = text.encode()
+    before = rb"(?<!\w)" if wanted[:1].isalnum() else b""
+    after = rb"(?!\w)" if wanted[-1:].isalnum() else b""
+    if wanted[:1].isdigit():
+        before += rb"(?<!\d\.)(?<!(?<!\w)-)"
+    if wanted[-1:].isdigit():
+        after += rb"(?!\.\d)"
+    return re.compile(before + re.escape(wanted) + after)
 
 
 @contextmanager
@@ -52,7 +66,7 @@ def run_command(
     secrets = [v for name, v in os.environ.items() if len(v) >= 8 and _SECRET_NAME.search(name)]
     # More is held than is kept, so that neither a secret nor the expected text is cut in two.
     held = KEPT_BYTES + max(map(len, [wanted, *map(os.fsencode, secrets)]))
-    tail, found = b"", not wanted
+    tail, found, pattern = b"\n" * _CONTEXT, not wanted, whole(expected)
     with (
         _process_group() as group,
         subprocess.Popen(
@@ -68,15 +82,22 @@ def run_command(
             for piece in _output(
                 process, group, lambda: cancelled() or time.monotonic() > deadline
             ):
-                found = found or wanted in tail + piece
-                tail = (tail + piece)[-held:]
+                tail = tail[-held:] + piece
+                found = found or _holds(tail, wanted, pattern)
             status = process.poll()
         finally:
             _end(group)
             process.kill()  # it may have left the group
+    found = found or _holds(tail + b"\n" * _CONTEXT, wanted, pattern)
     for secret in map(os.fsencode, secrets):
         tail = tail.replace(secret, b"*" * len(secret))
-    return Outcome(status, tail[-KEPT_BYTES:].decode(errors="replace"), found)
+    return Outcome(status, tail[-KEPT_BYTES:].decode(errors="replace").lstrip("\n"), found)
+
+
+def _holds(window: bytes, wanted: bytes, pattern: re.Pattern[bytes]) -> bool:
+    """A match at the edge of a window counts only in the window that shows its neighbours."""
+    match = pattern.search(window, _CONTEXT) if wanted in window else None
+    return match is not None and match.end() <= len(window) - _CONTEXT
 
 
 def _output(

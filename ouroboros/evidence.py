@@ -16,7 +16,7 @@ from refold.ouroboros.results import Opinion, Verdict, excerpt
 from refold.ouroboros.seed import Criterion, Seed, digest
 
 MAX_EVIDENCE = 100_000
-"""Characters of all exhibits together. Each is cut to its share."""
+"""Characters of the files, and as many of the calls and the answer, though no call is left out."""
 UNSUPPORTED = "No tool call or file bears this out."
 _CLAIMS = """a above acceptance all and answer are been both check checked complete completed
 constraint constraints criteria criterion done each every following fulfilled goal has have i is it
@@ -79,7 +79,7 @@ def exhibits(generation: Generation) -> dict[str, dict[str, object]]:
     """This generation's own work, by id. It holds nothing that differs between two equal runs."""
     result = generation.execution
     calls = result.tool_calls if result else ()
-    share = max(200, MAX_EVIDENCE // (2 * len(calls) + len(generation.files) + 1))
+    share = max(200, MAX_EVIDENCE // (2 * len(calls) + 1))
     shown: dict[str, dict[str, object]] = {}
     for number, call in enumerate(calls, 1):
         shown[f"call{number}"] = {
@@ -88,7 +88,7 @@ def exhibits(generation: Generation) -> dict[str, dict[str, object]]:
             "error" if call.is_error else "output": excerpt(call.output, share),
         }
     for number, (path, text) in enumerate(sorted(generation.files.items()), 1):
-        shown[f"file{number}"] = {"path": path, "text": excerpt(text, share)}
+        shown[f"file{number}"] = {"path": path, "text": text}
     shown["answer"] = {"text": excerpt(result.output if result else "", share)}
     return shown
 

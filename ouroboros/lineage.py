@@ -14,7 +14,7 @@ from uuid import UUID
 from msgspec import field
 from msgspec.structs import replace
 
-from refold import InvalidInput, Log, Scope, StateKey
+from refold import InvalidInput, Log, Scope, StateKey, ToolResult
 from refold.ouroboros.results import (
     EvaluationResult,
     Evolution,
@@ -316,7 +316,15 @@ def lineage_of(log: Log, run_id: UUID | str) -> Lineage | None:
     run = log.run(run_id)
     if not any(name == PROMPT_NAME for name, _ in run.prompts):
         return None
+    # Until a run has begun, the key holds its thread's last loop, whose pass is not this one's.
+    begun = run.thread is None or any(
+        isinstance(part, ToolResult) and not part.is_error
+        for message in log.messages(run_id)
+        for part in message.parts
+    )
     lineage = log.state(run_id, LineageKey)
+    if lineage.stop is not None and not begun:
+        lineage = Lineage()
     if run.status not in ("aborted", "failed") or lineage.stop is not None:
         return lineage
     stop: StopReason = "failed"

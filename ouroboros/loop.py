@@ -1,7 +1,8 @@
 """The whole loop, as users set it up."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import cycle
 from pathlib import Path
@@ -68,7 +69,7 @@ class Ouroboros(Struct, frozen=True, eq=False, dict=True):
             raise InvalidInput(f"a loop has at most {MAX_CRITERIA // 2} criteria of its own")
         if 0 < len(self.voters) < MIN_VOTES:
             raise InvalidInput(f"a vote needs at least {MIN_VOTES} voters")
-        self._check_names(self.criteria)
+        self._check_runnable(self.criteria)
         _ = self.agent
 
     @cached_property
@@ -156,12 +157,17 @@ class Ouroboros(Struct, frozen=True, eq=False, dict=True):
             acceptance_criteria=(*seed.acceptance_criteria, *terms.criteria),
             workspace_context=seed.workspace_context or self.context,
         )
-        self._check_names(seed.acceptance_criteria)
+        self._check_runnable(seed.acceptance_criteria)
         if seed.output_schema is not None:
             schema_validator(seed.output_schema)
         return Began(seed.original_request or seed.goal, terms, seed)
 
-    def _check_names(self, criteria: Iterable[Criterion]) -> None:
+    def _check_runnable(self, criteria: Sequence[Criterion]) -> None:
+        """No work could pass such a check, and the worker would never be told why."""
+        programs = (each.verify_command[0] for each in criteria if each.verify_command)
+        for program in dict.fromkeys(programs):
+            if "/" not in program and not shutil.which(program):
+                raise InvalidInput(f"a check runs {program!r}, which is not on the PATH")
         if unknown := {each.check for each in criteria if each.check} - self.checks.keys():
             raise InvalidInput(f"the loop has no Python check named {min(unknown)!r}")
 

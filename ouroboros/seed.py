@@ -19,6 +19,8 @@ MAX_CRITERIA = 100
 MAX_CHECK_SECONDS = 86_400
 _NO_ID = UUID(int=0)
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"[|&;<>$`\n*?]|\[\S+\]|\{\S*,\S*\}|(?:^|\s)[~#]")
+_SUBSTITUTION = re.compile(r"`|\$[\w({@*#?!$-]")
 
 
 class Value(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,8 +37,14 @@ def split_command(line: str) -> tuple[str, ...]:
         arguments = shlex.split(line)
     except ValueError as error:
         raise InvalidInput(f"the command {line!r} cannot be read: {error}") from None
-    if set(_QUOTED.sub("", line.strip())) & set("|&;<>$`\n"):
-        raise InvalidInput(f'the command {line!r} needs a shell: write ["sh", "-c", "..."]')
+    # Taken as it stands, `test ! -e *.tmp` or `test -n "$(cat out)"` would pass any work.
+    in_double_quotes = (part for part in _QUOTED.findall(line) if part.startswith('"'))
+    unquoted = _QUOTED.sub("_", line.strip())
+    if _SHELL_SYNTAX.search(unquoted) or any(map(_SUBSTITUTION.search, in_double_quotes)):
+        raise InvalidInput(
+            f"the command {line!r} needs a shell: run it with sh -c '...',"
+            " or put what is meant as it stands in single quotes"
+        )
     return tuple(arguments)
 
 

@@ -3,7 +3,10 @@ import sys
 
 import pytest
 
+from refold import InvalidInput
+from refold.ouroboros import commands
 from refold.ouroboros.commands import KEPT_BYTES, run_command
+from refold.ouroboros.seed import split_command
 from tests.support import in_child
 
 # A child of the command holds a pipe open, so the pipe ends only when that child has.
@@ -32,3 +35,34 @@ def test_output_is_searched_whole_but_kept_short_and_without_credentials(monkeyp
     outcome = run_command([sys.executable, "-c", script], ".", 60, "needle")
     assert (outcome.status, outcome.printed_expected, len(outcome.tail)) == (0, True, KEPT_BYTES)
     assert "hunter2" not in outcome.tail
+
+
+@pytest.mark.parametrize(
+    ("expected", "printed", "found"),
+    [
+        *(("42", text, True) for text in ("42", "It is 42.", "x-42", "420 42\n", "和是42个")),
+        *(("42", text, False) for text in ("142", "420", "-42", "42.5", "0.42", "4 2")),
+        ("0 failed", "10 failed", False),
+        ("valid", "invalid", False),
+        ("(a)", "f(a)b", True),
+    ],
+)
+def test_expected_text_counts_only_whole_however_it_arrives(monkeypatch, expected, printed, found):
+    assert run_command(["printf", "%s", printed], ".", 60, expected).printed_expected is found
+    padded = f"{' ' * KEPT_BYTES}{printed}{' ' * 2 * KEPT_BYTES}".encode()
+    monkeypatch.setattr(commands, "_output", lambda *_: (bytes([byte]) for byte in padded))
+    assert run_command(["true"], ".", 60, expected).printed_expected is found
+
+
+@pytest.mark.parametrize(
+    "word", ["*.tmp", "a?", "a[12]", "{a,b}", "~/a", "a # note", '"$(cat a)"', '"$A"', '"`a`"']
+)
+def test_what_a_shell_would_expand_is_refused_unless_in_single_quotes(word):
+    with pytest.raises(InvalidInput, match="needs a shell"):
+        split_command(f"test ! -e {word}")
+    assert split_command(f"test ! -e '{word}'")[-1] == word
+
+
+@pytest.mark.parametrize("line", ["[ -f a ]", 'grep "^a.*$" b', "git diff HEAD~1", "a {} b#c"])
+def test_what_a_shell_would_leave_alone_is_taken(line):
+    assert split_command(line) == tuple(line.replace('"', "").split())

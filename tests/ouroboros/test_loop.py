@@ -225,3 +225,32 @@ def test_a_faulty_specification_gains_criteria_and_its_pass_goes_to_the_vote(rt,
     best = play(rt, tmp_path, SEED, model(evolver=lambda _: reply)).best
     assert [each.semantic_ac_key for each in best.seed.acceptance_criteria] == ["AC1", "AC2"]
     assert best.passed and "the seed changed" in best.evaluation.triggers
+
+
+def test_a_run_that_never_began_does_not_take_its_threads_last_pass(rt, tmp_path):
+    loop = Ouroboros(model(interviewer=lambda _: CLEAR), worker(tmp_path), tmp_path)
+    runs = [rt.run(loop.agent, request, thread="ann") for request in ("Write it", " ")]
+    first, second = (lineage_of(rt.log, run.run_id) for run in runs)
+    assert (first.passed, second.passed, second.stop) == (True, False, "failed")
+
+
+def test_the_judge_sees_the_middle_of_a_long_file(rt, tmp_path):
+    def judge(brief):
+        return verdicts(brief, compliant="TODO" not in str(brief["exhibits"]))
+
+    seed = Seed("Write", [Criterion("It is whole", expected_artifacts="out.txt")], ["No stubs"])
+    works = worker(tmp_path, "a" * 20_000 + "TODO" + "z" * 20_000)
+    assert outcomes(play(rt, tmp_path, seed, model(judge=judge), works)) == [False, True]
+
+
+@pytest.mark.parametrize(("answer", "passed"), [("It is 42.", True), ("It is 420.", False)])
+def test_an_answer_must_hold_the_asserted_text_whole(rt, tmp_path, answer, passed):
+    seed = Seed("Add", [Criterion("It gives the sum", output_assertion="42")])
+    assert play(rt, tmp_path, seed, works=scripted(answer), max_evolutions=0).passed is passed
+
+
+@pytest.mark.parametrize("line", ["pytset -q", "CI=1 true"])
+def test_a_check_whose_program_is_missing_is_refused_before_any_work(rt, tmp_path, line):
+    with pytest.raises(InvalidInput, match="not on the PATH"):
+        play(rt, tmp_path, Seed("Goal", [Criterion("A", verify_command=line)]))
+    assert not rt.log.runs()
