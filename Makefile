@@ -24,7 +24,7 @@ wheel-check: .venv/developer
 	.ci/try-install dist/refold-*.whl
 	.ci/try-install "git+file://$(CURDIR)"
 
-bench: .venv/installed
+bench: .venv/developer
 	$(BIN)/pip install --quiet -r bench/requirements.txt
 	$(BIN)/python -m bench
 

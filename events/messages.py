@@ -8,8 +8,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 
-class Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Stored data. A field that this release does not know is refused, not dropped."""
+class Value(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """Stored data. A field that this release does not know is refused, not dropped.
+
+    It came from JSON and so holds no cycle, which spares the garbage collector a long history.
+    """
 
 
 class Text(Value, tag="text", frozen=True):

@@ -21,7 +21,7 @@ COMPRESS_FROM_BYTES = 4096
 _PLAIN, _ZLIB, _ERASED = range(3)
 _HEADER_BYTES = HEADER.size
 _header_at = HEADER.unpack_from
-_position_at = struct.Struct(">Q").unpack_from
+position_at = struct.Struct(">Q").unpack_from
 
 Block = bytes | memoryview
 
@@ -57,7 +57,7 @@ def split(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
 
 
 def first_position(block: Block) -> int:
-    return _position_at(block)[0] if len(block) >= _HEADER_BYTES else 0
+    return position_at(block)[0] if len(block) >= _HEADER_BYTES else 0
 
 
 def record_at(block: Block, first: int, position: int) -> Record:
@@ -70,7 +70,7 @@ def record_at(block: Block, first: int, position: int) -> Record:
         raise missing(position) from None
     if found != position:
         raise missing(position)
-    body = bytes(block[start : start + length])
+    body = b"" + block[start : start + length]  # a copy, and quicker than `bytes`
     if len(body) != length:
         raise _unreadable(position)
     if packing == _ZLIB:

@@ -110,16 +110,17 @@ class Tables:
     def chain(self, head: Head, after: int) -> list[Record]:
         """A stream's records after a sequence number, found backwards from its head."""
         stream, position = head.stream, head.position
-        cursor, record_at = self.txn.cursor(), blocks.record_at
+        cursor, record_at, start_of = self.txn.cursor(), blocks.record_at, blocks.position_at
+        seek, value = cursor.set_range, cursor.value
         block: blocks.Block = b""
         first = position + 1
         records = []
         for seq in range(head.seq, max(after, 0), -1):
             if position < first:
-                if position < 1 or not cursor.set_range(_block_key(BLOCK, position)):
+                found = position > 0 and seek(_block_key(BLOCK, position))
+                if not found or len(block := value()) < 8:
                     raise broken_chain(stream, seq)
-                block = cursor.value()
-                first = blocks.first_position(block)
+                (first,) = start_of(block)
             record = record_at(block, first, position)
             if record.seq != seq or record.stream != stream or record.previous >= position:
                 raise broken_chain(stream, seq)

@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
-from refold import AlreadyDecided, NotFound, RunId, RuntimeClosed, StoreError
+from refold import AlreadyDecided, InvalidInput, NotFound, RunId, RuntimeClosed, StoreError
 from refold.actors.audit.erasing import Eraser, Wanted
+from refold.actors.settling import STILL_RUNNING
 from refold.events.run import Event
 from refold.projections.index import decode_item, facet
 from refold.store.interface import Erased
@@ -171,7 +172,12 @@ class Users:
         method, options = self._make_up_mind(item)
 
         async def decide(process):
-            await getattr(process.runtime, method)(item.id, by="bo", **options)
+            try:
+                await getattr(process.runtime, method)(item.id, by="bo", **options)
+            except InvalidInput as error:
+                if STILL_RUNNING in str(error):
+                    return
+                raise
             self._acknowledge(key not in world.disk.rows, "a decision")
 
         self._call(f"{method} {item.id} {options}", decide)
