@@ -14,6 +14,12 @@ Location = str | os.PathLike[str]
 """A directory, or a `postgresql://` URL."""
 
 _SCHEME = re.compile(r"\s*([A-Za-z][\w+.-]+)://?")
+# A URL in quotes or behind a prefix, one without its scheme, and libpq's or ODBC's keywords.
+_NEAR_MISS = re.compile(
+    r"""\w\w:/|postgres(ql)?:|:[^/]*@|[?&]password="""
+    r"""|(^|[\s;"'])(host|hostaddr|dbname|user|password|pwd|server|service)\s*=""",
+    re.IGNORECASE,
+)
 
 
 def open_store(location: Location, *, create: bool) -> Store:
@@ -38,7 +44,7 @@ def printable(location: Location) -> str:
     """A location without a URL's user, password and options, for messages and log lines."""
     text = os.fspath(location)
     if not (match := _SCHEME.match(text)):
-        return text
+        return "..." if _NEAR_MISS.search(text) else text
     rest = text[match.end() :]
     if "?" in rest.rpartition("@")[0]:  # it could be a part of the password, or start the options
         return f"{match[1]}://..."
@@ -49,6 +55,11 @@ def _url(location: Location) -> str | None:
     """What looks like any URL is never taken for a directory, whose name would show a password."""
     text = os.fspath(location)
     if not (match := _SCHEME.match(text)):
+        if _NEAR_MISS.search(text):
+            raise StoreError(
+                "the log's location looks like a database's address, but it does not start with"
+                " 'postgresql://': write it as such a URL, with no quotes or prefix"
+            )
         return None
     if match[1].lower() not in ("postgresql", "postgres") or not match[0].endswith("//"):
         raise StoreError(

@@ -29,9 +29,9 @@ class Reader:
 
     def scan(self, after: int, limit: int) -> list[Record]:
         found = self._query(
-            f"""SELECT size, {RECORD} FROM refold.log LEFT JOIN LATERAL (
+            f"""SELECT size, {RECORD} FROM refold_store.log LEFT JOIN LATERAL (
                 SELECT *, sum(length(body)) OVER (ORDER BY position) - length(body) AS passed
-                FROM refold.records WHERE position > %s AND position <= least(%s, size)
+                FROM refold_store.records WHERE position > %s AND position <= least(%s, size)
             ) r ON passed < {SCAN_BYTES} ORDER BY position""",
             after,
             after + limit,
@@ -46,7 +46,7 @@ class Reader:
         if not positions:
             return {}
         found = self._query(
-            "SELECT position, stream, seq, hash FROM refold.records"
+            "SELECT position, stream, seq, hash FROM refold_store.records"
             " WHERE position = ANY (%b::bigint[])",
             list(positions),
         )
@@ -57,7 +57,7 @@ class Reader:
 
     def heads(self, after: bytes, limit: int) -> list[Head]:
         found = self._query(
-            f"""SELECT {HEAD} FROM refold.heads
+            f"""SELECT {HEAD} FROM refold_store.heads
             WHERE stream > %s AND (seq <> 0 OR owner <> 0 OR wake IS NOT NULL OR erased)
             ORDER BY stream LIMIT %s""",
             after,
@@ -69,7 +69,7 @@ class Reader:
         self, start: bytes, stop: bytes, limit: int, *, reverse: bool = False
     ) -> list[tuple[bytes, bytes]]:
         return self._query(
-            "SELECT key, value FROM refold.rows WHERE key >= %s AND key < %s"
+            "SELECT key, value FROM refold_store.rows WHERE key >= %s AND key < %s"
             f" ORDER BY key {'DESC' if reverse else 'ASC'} LIMIT %s",
             start,
             stop,
@@ -77,7 +77,7 @@ class Reader:
         )
 
     def _state(self) -> Row:
-        for row in self._query("SELECT size, restored_at FROM refold.log"):
+        for row in self._query("SELECT size, restored_at FROM refold_store.log"):
             return row
         raise DamagedLog("the log has lost its state")
 
@@ -88,7 +88,7 @@ class Reader:
             with self._server.borrowed() as connection:
                 return connection.execute(query, parameters, binary=True).fetchall()
 
-        return self._server.patiently(attempt)
+        return self._server.patiently(attempt, self._server.reading)
 
 
 class PinnedReader(Reader):

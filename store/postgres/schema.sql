@@ -1,7 +1,5 @@
-CREATE SCHEMA IF NOT EXISTS refold;
-
 -- One row. Every change to the log locks it first, so positions commit in order and without gaps.
-CREATE TABLE refold.log (
+CREATE TABLE refold_store.log (
     one boolean PRIMARY KEY DEFAULT true CHECK (one),
     version integer NOT NULL,
     size bigint NOT NULL DEFAULT 0,
@@ -9,7 +7,7 @@ CREATE TABLE refold.log (
     restored_at bigint
 );
 
-CREATE TABLE refold.records (
+CREATE TABLE refold_store.records (
     position bigint PRIMARY KEY,
     stream bytea NOT NULL,
     seq bigint NOT NULL,
@@ -23,7 +21,7 @@ CREATE TABLE refold.records (
     UNIQUE (stream, seq)
 );
 
-CREATE TABLE refold.heads (
+CREATE TABLE refold_store.heads (
     stream bytea PRIMARY KEY,
     seq bigint NOT NULL,
     position bigint NOT NULL,
@@ -35,62 +33,51 @@ CREATE TABLE refold.heads (
     erased boolean NOT NULL,
     revision bigint NOT NULL DEFAULT 1
 ) WITH (fillfactor = 70);
-CREATE INDEX ON refold.heads (queue, wake, stream) WHERE owner = 0 AND wake IS NOT NULL;
-CREATE INDEX ON refold.heads (owner, poked) WHERE owner <> 0;
+CREATE INDEX ON refold_store.heads (queue, wake, stream) WHERE owner = 0 AND wake IS NOT NULL;
+CREATE INDEX ON refold_store.heads (owner, poked) WHERE owner <> 0;
 
-CREATE TABLE refold.rows (
+CREATE TABLE refold_store.rows (
     key bytea PRIMARY KEY,
     value bytea NOT NULL
 );
 
 -- The planner's statistics would keep samples of content, out of an erasure's reach.
-ALTER TABLE refold.records ALTER body SET STATISTICS 0, ALTER salt SET STATISTICS 0;
-ALTER TABLE refold.rows ALTER value SET STATISTICS 0;
+ALTER TABLE refold_store.records ALTER body SET STATISTICS 0, ALTER salt SET STATISTICS 0;
+ALTER TABLE refold_store.rows ALTER value SET STATISTICS 0;
 
 -- Each handle that writes. Its session holds the advisory lock `id`.
-CREATE TABLE refold.writers (
+CREATE TABLE refold_store.writers (
     id bigint PRIMARY KEY,
     lease interval NOT NULL,
-    server_start timestamptz NOT NULL,
+    heard timestamptz NOT NULL DEFAULT now(),
+    -- Names a file that its process keeps locked, by which its own machine can tell its death.
+    mark text,
     queues bytea[] NOT NULL,
     -- Its last commit, and the size of the log before it: what it reads back after a lost reply.
     receipt bigint NOT NULL,
     base bigint NOT NULL DEFAULT 0,
-    found_dead timestamptz
+    ended timestamptz
 );
-CREATE INDEX ON refold.writers (found_dead);
+CREATE INDEX ON refold_store.writers (ended);
 
--- A restart of the server ends every session, so each writer has one lease in which to return.
-CREATE FUNCTION refold.alive(writer refold.writers) RETURNS boolean LANGUAGE sql AS $$
-    SELECT writer.found_dead IS NULL AND (
-        writer.server_start <> pg_postmaster_start_time()
-            AND now() < pg_postmaster_start_time() + writer.lease
-        OR NOT pg_try_advisory_xact_lock_shared(writer.id)
-    )
-$$;
-
-CREATE FUNCTION refold.release_the_dead(caller bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- Release the streams of writers that are dead, or of the caller as it closes.
+CREATE FUNCTION refold_store.end_writers(ids bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    -- Probing takes the lock of each, so that none can return until this is done.
-    dead bigint[] := ARRAY(
-        SELECT id FROM refold.writers w
-        WHERE found_dead IS NULL AND id <> caller AND NOT refold.alive(w)
-    );
+    -- One that has returned is spared. The others cannot return until this is done.
+    gone bigint[] := ARRAY(SELECT id FROM unnest(ids) id WHERE pg_try_advisory_xact_lock_shared(id));
 BEGIN
-    IF dead <> '{}' THEN
-        PERFORM FROM refold.log WHERE one FOR UPDATE;
-        UPDATE refold.heads SET owner = 0, poked = false, revision = revision + 1
-        WHERE owner <> 0 AND owner = ANY (dead);
-        UPDATE refold.writers SET found_dead = now() WHERE id = ANY (dead);
-        DELETE FROM refold.writers WHERE found_dead < now() - interval '1 day';
-    END IF;
+    PERFORM FROM refold_store.log WHERE one FOR UPDATE;
+    UPDATE refold_store.heads SET owner = 0, poked = false, revision = revision + 1
+    WHERE owner <> 0 AND owner = ANY (gone);
+    UPDATE refold_store.writers SET ended = now() WHERE id = ANY (gone);
+    DELETE FROM refold_store.writers WHERE ended < now() - interval '1 day';
 END
 $$;
 
 -- Write a plan down, and return the size of the log before it; or return NULL, if a head that
 -- it was made from has changed. The plan numbers its records from 1. Their positions, and so
 -- their hashes, are settled here, so that the lock is never held while waiting for a client.
-CREATE FUNCTION refold.commit(
+CREATE FUNCTION refold_store.commit(
     writer bigint, new_receipt bigint,
     seen_stream bytea[], seen_revision bigint[],
     r_stream bytea[], r_seq bigint[], r_time bigint[], r_codec bigint[], r_digest bytea[],
@@ -106,10 +93,10 @@ DECLARE
     hashes bytea[] := '{}';
     links bigint[] := '{}';
 BEGIN
-    SELECT size INTO STRICT start FROM refold.log WHERE one FOR UPDATE;
+    SELECT size INTO STRICT start FROM refold_store.log WHERE one FOR UPDATE;
     IF EXISTS (
         SELECT FROM unnest(seen_stream, seen_revision) seen (stream, revision)
-        LEFT JOIN refold.heads h USING (stream) WHERE coalesce(h.revision, 0) <> seen.revision
+        LEFT JOIN refold_store.heads h USING (stream) WHERE coalesce(h.revision, 0) <> seen.revision
     ) THEN
         RETURN NULL;
     END IF;
@@ -118,7 +105,7 @@ BEGIN
         SELECT u.*, h.position, h.hash
         FROM unnest(r_stream, r_seq, r_time, r_codec, r_digest, r_previous)
             WITH ORDINALITY u (stream, seq, time, codec, digest, previous, n)
-        LEFT JOIN refold.heads h USING (stream) ORDER BY n
+        LEFT JOIN refold_store.heads h USING (stream) ORDER BY n
     LOOP
         links[r.n] := coalesce(start + nullif(r.previous, 0), r.position, 0);
         hashes[r.n] := sha256(
@@ -127,12 +114,12 @@ BEGIN
             || coalesce(hashes[r.previous], r.hash, no_hash)
         );
     END LOOP;
-    INSERT INTO refold.records
+    INSERT INTO refold_store.records
     SELECT start + n, stream, seq, time, codec, digest, hash, salt, body, previous
     FROM unnest(r_stream, r_seq, r_time, r_codec, r_digest, hashes, r_salt, r_body, links)
         WITH ORDINALITY u (stream, seq, time, codec, digest, hash, salt, body, previous, n);
 
-    INSERT INTO refold.heads AS h
+    INSERT INTO refold_store.heads AS h
     SELECT stream, seq, coalesce(start + nullif(last, 0), 0), coalesce(hashes[last], no_hash),
         owner, queue, wake, poked, erased
     FROM unnest(h_stream, h_seq, h_last, h_owner, h_queue, h_wake, h_poked, h_erased)
@@ -143,23 +130,24 @@ BEGIN
         owner = excluded.owner, queue = excluded.queue, wake = excluded.wake,
         poked = excluded.poked, erased = excluded.erased, revision = h.revision + 1;
     IF true = ANY (h_erased) THEN
-        UPDATE refold.records SET salt = '', body = ''
+        UPDATE refold_store.records SET salt = '', body = ''
         FROM unnest(h_stream, h_erased) u (stream, erased)
         WHERE u.erased AND records.stream = u.stream;
     END IF;
 
     IF cardinality(v_key) > 0 THEN
-        DELETE FROM refold.rows USING unnest(v_key, v_value) u (key, value)
+        DELETE FROM refold_store.rows USING unnest(v_key, v_value) u (key, value)
         WHERE u.value IS NULL AND rows.key = u.key;
-        INSERT INTO refold.rows
+        INSERT INTO refold_store.rows
         SELECT * FROM unnest(v_key, v_value) u (key, value) WHERE value IS NOT NULL
         ON CONFLICT (key) DO UPDATE SET value = excluded.value;
     END IF;
 
-    UPDATE refold.writers SET receipt = new_receipt, base = start WHERE id = writer;
+    UPDATE refold_store.writers SET receipt = new_receipt, base = start, heard = clock_timestamp()
+    WHERE id = writer;
     IF cardinality(r_stream) > 0 THEN
-        UPDATE refold.log SET size = start + cardinality(r_stream) WHERE one;
-        PERFORM pg_notify('refold', (start + cardinality(r_stream))::text);
+        UPDATE refold_store.log SET size = start + cardinality(r_stream) WHERE one;
+        NOTIFY refold;
     END IF;
     RETURN start;
 END

@@ -5,25 +5,25 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.resources import files
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import Any, NamedTuple, TypeVar
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import make_conninfo
 
+from refold.events.masking import masking
 from refold.store.guards import check_usable, check_version
 from refold.store.interface import FORMAT_VERSION, DamagedLog, StoreError
+from refold.store.postgres.url import parse
 
-LEASE_SECONDS = 10.0
-"""For how long an owner may be silent before the server ends its session."""
 PATIENCE_SECONDS = 60.0
-"""For how long a call waits for a server that has gone away."""
+"""For how long calls wait for a server that has gone away or fallen silent."""
+CLOSING_SECONDS = 1.0
+"""The same, once the log is closed."""
 READING_CONNECTIONS = 4
 
-Connection = psycopg.Connection[tuple[Any, ...]]
 _T = TypeVar("_T")
 # Plans are kept for the session, and must suit the tables when they are no longer small.
 _SESSION = """
@@ -32,6 +32,11 @@ SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false)
 WHERE current_setting('synchronous_commit') = 'off'
 """
+# libpq gives no code for a failure to connect.
+_REFUSED_LOGIN = re.compile(
+    "authentication failed|no password supplied|pg_hba.conf|not permitted to log in"
+    '|permission denied for database|(role|database) ".*" does not exist|no such (user|database)'
+)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -39,25 +44,56 @@ class Unreachable(StoreError):
     """The connection was lost, or none could be made."""
 
 
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """Gives up on a silent server. A frozen one still answers TCP's keepalives."""
+
+    log_closed: threading.Event
+
+    def wait(self, gen: Generator[Any, Any, _T], *args: Any, **kwargs: Any) -> _T:
+        try:
+            return super().wait(self._limited(gen), *args, **kwargs)
+        except TimeoutError:
+            self.close()
+            raise psycopg.OperationalError("the server does not answer") from None
+
+    def _limited(self, steps: Generator[Any, Any, _T]) -> Generator[Any, Any, _T]:
+        heard, ready = time.monotonic(), None
+        while True:
+            try:
+                awaited = steps.send(ready)
+            except StopIteration as end:
+                result: _T = end.value
+                return result
+            ready = yield awaited  # psycopg comes back several times a second, ready or not
+            limit = CLOSING_SECONDS if self.log_closed.is_set() else PATIENCE_SECONDS
+            if ready:
+                heard = time.monotonic()
+            elif time.monotonic() - heard > limit:
+                raise TimeoutError
+
+
+class _Outage(NamedTuple):
+    began: float
+    confirmed: float
+    cause: str
+
+    @property
+    def is_too_long(self) -> bool:
+        return self.confirmed - self.began > PATIENCE_SECONDS
+
+
 class Server:
     def __init__(self, url: str) -> None:
-        settings, self.lease = _parse(url)
-        self._secrets = [settings[key] for key in ("password", "sslpassword") if settings.get(key)]
+        settings, self.lease = parse(url)
+        self._mask = masking(settings.get(key, "") for key in ("password", "sslpassword"))
         place = ":".join(settings[key] for key in ("host", "port") if key in settings)
         self.name = f"postgresql://{place}/{settings.get('dbname', '')}"
-        defaults = {
-            "fallback_application_name": "refold",
-            "connect_timeout": "10",
-            "keepalives_idle": "5",
-            "keepalives_interval": "2",
-            "keepalives_count": "5",
-            "tcp_user_timeout": "15000",
-        }
-        self._conninfo = make_conninfo("", **(defaults | settings))
+        self._conninfo = make_conninfo("", **settings)
         self.closed = threading.Event()
         self._process = os.getpid()
         self._idle: list[Connection] = []
-        self._slots = threading.Semaphore(READING_CONNECTIONS)
+        self.reading = threading.Semaphore(READING_CONNECTIONS)
+        self._outage: _Outage | None = None
 
     @property
     def inherited(self) -> bool:
@@ -71,24 +107,30 @@ class Server:
         with self.borrowed() as connection, connection.transaction():
             if create:
                 connection.execute("SELECT pg_advisory_xact_lock(hashtext('refold'), 0)")
-            tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'refold'"
-            if not connection.execute(tables).fetchall():
+            schema, log = one(
+                connection,
+                "SELECT to_regnamespace('refold_store')::oid, to_regclass('refold_store.log')::oid",
+            )
+            if log is None:
                 if not create:
                     raise StoreError(f"there is no log at {self.name}")
+                if schema is None:  # even with IF NOT EXISTS, it takes a right on the database
+                    connection.execute("CREATE SCHEMA refold_store")
                 connection.execute(files(__package__).joinpath("schema.sql").read_bytes())
                 connection.execute(
-                    "INSERT INTO refold.log (version, copying) VALUES (%s, %s)",
+                    "INSERT INTO refold_store.log (version, copying) VALUES (%s, %s)",
                     [FORMAT_VERSION, copying],
                 )
-            check_version(one(connection, "SELECT version FROM refold.log")[0], self.name)
-            size, copying = one(connection, "SELECT size, copying FROM refold.log")
+            check_version(one(connection, "SELECT version FROM refold_store.log")[0], self.name)
+            size, copying = one(connection, "SELECT size, copying FROM refold_store.log")
             return size, copying
 
     def connect(self, *, leased: bool = False) -> Connection:
         """The server ends a leased connection that stays silent, as that of a frozen host does."""
         self.check_open()
         with self.explained(None):
-            connection = psycopg.connect(self._conninfo, autocommit=True)
+            connection = Connection.connect(self._conninfo, autocommit=True)
+        connection.log_closed = self.closed
         _connections.add(connection)
         try:
             with self.explained(connection):
@@ -107,34 +149,49 @@ class Server:
     @contextmanager
     def borrowed(self) -> Iterator[Connection]:
         self.check_open()
-        with self._slots:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = self.connect()
-            try:
-                with self.explained(connection):
-                    yield connection
-            except BaseException:
-                connection.close()
-                raise
-            self._idle.append(connection)
-            if self.closed.is_set():
-                self.close()
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self.connect()
+        try:
+            with self.explained(connection):
+                yield connection
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        if self.closed.is_set():
+            self._close_idle()
 
-    def patiently(self, attempt: Callable[[], _T]) -> _T:
-        """Try until the server is back, or has been away for too long."""
-        deadline, pause = None, 0.0
-        while True:
-            self.check_open()
-            try:
-                return attempt()
-            except Unreachable:
-                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
-                if time.monotonic() > deadline:
-                    raise
-            self.closed.wait(pause)
-            pause = min(2 * pause + 0.01, 0.25)
+    def patiently(self, attempt: Callable[[], _T], turn: AbstractContextManager[object]) -> _T:
+        """Wait for a turn, then try until the server is back or has been away for too long.
+
+        All calls share that deadline, so their waits do not add up. Past it, each tries once.
+        """
+        self.check_open()
+        called, pause = time.monotonic(), 0.0
+        with turn:
+            outage = self._outage
+            while not (outage and outage.is_too_long and outage.confirmed > called):
+                self.check_open()
+                try:
+                    result = attempt()
+                except Unreachable as error:
+                    outage = self._note_outage(called, str(error))
+                else:
+                    self._outage = None
+                    return result
+                self.closed.wait(pause)
+                pause = min(2 * pause + 0.01, 0.25)
+        raise Unreachable(outage.cause)
+
+    def _note_outage(self, began: float, cause: str) -> _Outage:
+        self._close_idle()  # they are probably lost too
+        known = self._outage
+        if known and began - known.confirmed < PATIENCE_SECONDS:  # an older one may have ended
+            began = min(began, known.began)
+        self._outage = outage = _Outage(began, time.monotonic(), cause)
+        return outage
 
     @contextmanager
     def explained(self, connection: Connection | None) -> Iterator[None]:
@@ -142,14 +199,16 @@ class Server:
         try:
             yield
         except psycopg.Error as error:
-            problem = " ".join(str(error.diag.message_primary or error).split())
-            for secret in self._secrets:
-                problem = problem.replace(secret, "***").replace(quote(secret, safe=""), "***")
-            kind = Unreachable if connection is None or connection.closed else StoreError
+            problem = " ".join(self._mask(str(error.diag.message_primary or error)).split())
+            lost = connection.closed if connection else not _REFUSED_LOGIN.search(str(error))
+            kind = Unreachable if lost else StoreError
             raise kind(f"cannot use the log at {self.name}: {problem}") from None
 
     def close(self) -> None:
         self.closed.set()
+        self._close_idle()
+
+    def _close_idle(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -161,29 +220,6 @@ def one(connection: Connection, query: str, *parameters: object) -> tuple[Any, .
     if row is None:
         raise DamagedLog("the log has lost its state")
     return row
-
-
-def _parse(url: str) -> tuple[dict[str, str], float]:
-    """libpq's settings, and the lease. No error here quotes the URL, which may hold a password."""
-    address, _, query = url.partition("?")
-    options = [option for option in query.split("&") if option]
-    leases = [option.removeprefix("lease=") for option in options if option.startswith("lease=")]
-    others = "&".join(option for option in options if not option.startswith("lease="))
-    try:
-        lease = float(leases[-1]) if leases else LEASE_SECONDS
-    except ValueError:
-        lease = 0.0
-    if not 0.1 <= lease <= 3600:
-        raise StoreError("the lease in the log's URL must be from 0.1 to 3600 seconds")
-    # With a stray "@" or "/", libpq would take a part of the password for the host, and print it.
-    if "@" not in re.sub(r"^\w+://[^@/?]*@", "", url):
-        with suppress(psycopg.Error, ValueError):
-            settings = conninfo_to_dict(f"{address}?{others}")
-            return {key: str(value) for key, value in settings.items()}, lease
-    raise StoreError(
-        "the log's URL is not a valid PostgreSQL URL: check the names of its options, and"
-        " percent-encode any of @ / ? % in its user name and password"
-    )
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""The one connection on which a handle writes. Its advisory lock is what makes the owner alive.
+"""The one connection on which a handle writes. It holds the writer's advisory lock.
 
 So an owner that has lost its lock has lost the means to append as well. To return it must get the
 lock back, and by then its old session has ended: a commit in doubt has either happened or never
@@ -13,7 +13,8 @@ from datetime import timedelta
 from typing import TypeVar
 
 from refold.store.interface import StoreError
-from refold.store.postgres.server import Connection, Server
+from refold.store.postgres.liveness import ROLL_CALL, Roll, make_mark, remove_mark, unlink_mark
+from refold.store.postgres.server import CLOSING_SECONDS, Connection, Server
 
 FORGOTTEN = -1
 """The receipt of a writer that was away for so long that its last one was dropped."""
@@ -29,38 +30,48 @@ class Session:
         self._connection: Connection | None = None
         self._queues: set[bytes] = set()
         self._heart: threading.Thread | None = None
+        self._mark: str | None = None
 
     def run(self, work: Callable[[Connection], _T]) -> _T:
         """One caller at a time. If the connection is lost, the work is started again."""
-        self._server.check_open()
-        with self._lock:
-            return self._server.patiently(lambda: self._attempt(work))
+        return self._server.patiently(lambda: self._attempt(work), self._lock)
 
     def serve(self, queue: bytes) -> None:
         def work(connection: Connection) -> None:
             self._queues.add(queue)
             connection.execute(
-                "UPDATE refold.writers SET queues = %b WHERE id = %s", [list(self._queues), self.id]
+                "UPDATE refold_store.writers SET queues = %b WHERE id = %s",
+                [list(self._queues), self.id],
             )
 
         self.run(work)
 
     def close(self) -> None:
-        """The server must have been marked as closed."""
-        with self._lock:
-            if connection := self._connection:
-                # The server takes a moment to notice a closed socket.
-                with suppress(StoreError), self._server.explained(connection):
-                    connection.execute("SELECT pg_advisory_unlock_all()")
-                connection.close()
-        if self._heart:
-            self._heart.join()
+        """The server must have been marked as closed. If it is away, the lease ends this writer."""
+        if self._lock.acquire(timeout=CLOSING_SECONDS):
+            try:
+                self._end()
+            finally:
+                self._lock.release()
+            if self._heart:
+                self._heart.join(CLOSING_SECONDS)
+
+    def _end(self) -> None:
+        if connection := self._connection:
+            with suppress(StoreError), self._server.explained(connection):
+                connection.execute("SELECT refold_store.end_writers(%s::bigint[])", [[self.id]])
+            connection.close()
+        remove_mark(self.id)
 
     def _attempt(self, work: Callable[[Connection], _T]) -> _T:
-        if self._connection is None or self._connection.closed:
-            self._connection = self._connect()
-        with self._server.explained(self._connection):
-            return work(self._connection)
+        try:
+            if self._connection is None or self._connection.closed:
+                self._connection = self._connect()
+            with self._server.explained(self._connection):
+                return work(self._connection)
+        finally:
+            if self._server.closed.is_set():  # `close` may have stopped waiting for us
+                self._end()
 
     def _connect(self) -> Connection:
         connection = self._server.connect(leased=True)
@@ -85,15 +96,25 @@ class Session:
                 [self.id],
             )
         connection.execute("SELECT pg_advisory_lock(%s::bigint)", [self.id])
+        if returning:
+            # What kept us away may have kept the others away, so their leases start again.
+            connection.execute(
+                """UPDATE refold_store.writers SET heard = now() WHERE id IN (
+                    SELECT id FROM refold_store.writers WHERE ended IS NULL
+                        AND heard + lease > (SELECT heard FROM refold_store.writers WHERE id = %s)
+                    FOR UPDATE SKIP LOCKED
+                )""",
+                [self.id],
+            )
+        self._mark = self._mark or make_mark(self.id)
         connection.execute(
-            """INSERT INTO refold.writers (id, lease, server_start, queues, receipt)
-            VALUES (%s, %s, pg_postmaster_start_time(), %s::bytea[], %s)
-            ON CONFLICT (id) DO UPDATE SET
-                server_start = excluded.server_start, queues = excluded.queues,
-                found_dead = NULL""",
+            """INSERT INTO refold_store.writers (id, lease, mark, queues, receipt)
+            VALUES (%s, %s, %s, %s::bytea[], %s)
+            ON CONFLICT (id) DO UPDATE SET heard = now(), queues = excluded.queues, ended = NULL""",
             [
                 self.id,
                 timedelta(seconds=self._server.lease),
+                self._mark,
                 list(self._queues),
                 FORGOTTEN if returning else 0,
             ],
@@ -101,5 +122,13 @@ class Session:
 
     def _beat(self) -> None:
         while not self._server.closed.wait(self._server.lease / 5):
-            with self._lock, suppress(StoreError):  # the next beat or commit tries again
-                self._server.patiently(lambda: self._attempt(lambda c: c.execute("SELECT 1")))
+            with suppress(StoreError):  # the next beat or commit tries again
+                self.run(self._renew)
+
+    def _renew(self, connection: Connection) -> None:
+        connection.execute("UPDATE refold_store.writers SET heard = now() WHERE id = %s", [self.id])
+        roll = Roll.of(connection.execute(ROLL_CALL))
+        if dead := [writer for writer in roll.dead if writer != self.id]:
+            connection.execute("SELECT refold_store.end_writers(%s::bigint[])", [dead])
+            for writer in dead:
+                unlink_mark(writer)

@@ -19,28 +19,30 @@ class PostgresTarget(Reader):
         try:
             check_target(*self._server.open_log(create=True, copying=True), self._server.name)
             with self._transaction() as connection:
-                connection.execute("UPDATE refold.log SET copying = true")
+                connection.execute("UPDATE refold_store.log SET copying = true")
         except BaseException:
             self.close()
             raise
 
     def add_records(self, records: Sequence[Record]) -> None:
         with self._transaction() as connection:
-            check_continues(one(connection, "SELECT size FROM refold.log FOR UPDATE")[0], records)
+            check_continues(
+                one(connection, "SELECT size FROM refold_store.log FOR UPDATE")[0], records
+            )
             types = "int8 bytea int8 int8 int2 bytea bytea bytea bytea int8"
             _load(connection, f"records ({RECORD})", types, map(astuple, records))
-            connection.execute("UPDATE refold.log SET size = %s", [records[-1].position])
+            connection.execute("UPDATE refold_store.log SET size = %s", [records[-1].position])
 
     def clear(self) -> None:
         with self._transaction() as connection:
-            connection.execute("TRUNCATE refold.heads, refold.rows")
+            connection.execute("TRUNCATE refold_store.heads, refold_store.rows")
 
     def add_heads(self, heads: Sequence[Head]) -> None:
         with self._transaction() as connection:
             types = "bytea int8 int8 bytea int8 bytea int8 bool bool"
             _load(connection, f"heads ({HEAD})", types, map(head_row, heads))
             connection.execute(
-                "UPDATE refold.records SET salt = '', body = ''"
+                "UPDATE refold_store.records SET salt = '', body = ''"
                 " WHERE stream = ANY (%s::bytea[]) AND body <> ''",
                 [[head.stream for head in heads if head.erased]],
             )
@@ -51,9 +53,11 @@ class PostgresTarget(Reader):
 
     def finish(self, restored_at: int | None) -> None:
         with self._transaction() as connection:
-            connection.execute("ANALYZE refold.records, refold.heads, refold.rows")
             connection.execute(
-                "UPDATE refold.log SET copying = false, restored_at = %s", [restored_at]
+                "ANALYZE refold_store.records, refold_store.heads, refold_store.rows"
+            )
+            connection.execute(
+                "UPDATE refold_store.log SET copying = false, restored_at = %s", [restored_at]
             )
 
     def close(self) -> None:
@@ -66,7 +70,7 @@ class PostgresTarget(Reader):
 
 
 def _load(connection: Connection, table: str, types: str, rows: Iterable[Row]) -> None:
-    with connection.cursor().copy(f"COPY refold.{table} FROM STDIN (FORMAT binary)") as copy:
+    with connection.cursor().copy(f"COPY refold_store.{table} FROM STDIN (FORMAT binary)") as copy:
         copy.set_types(types.split())
         for row in rows:
             copy.write_row(row)

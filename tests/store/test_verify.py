@@ -102,15 +102,15 @@ def test_a_missing_block_is_named(path):
 @pytest.mark.parametrize(
     ("edit", "position"),
     [
-        ("UPDATE refold.records SET body = '[7]' WHERE position = 3", 3),
-        ("UPDATE refold.records SET body = '', salt = '' WHERE position = 3", 3),
-        ("UPDATE refold.records SET time = 8 WHERE position = 3", 3),
-        ("UPDATE refold.records SET codec = -1 WHERE position = 3", 3),
-        ("UPDATE refold.records SET digest = digest || '\\x00' WHERE position = 3", 3),
-        ("DELETE FROM refold.records WHERE position = 1", 1),
-        ("DELETE FROM refold.records WHERE position = 3", 3),
-        ("DELETE FROM refold.records WHERE position = 4", 4),
-        ("DELETE FROM refold.heads WHERE seq = 3", None),
+        ("UPDATE refold_store.records SET body = '[7]' WHERE position = 3", 3),
+        ("UPDATE refold_store.records SET body = '', salt = '' WHERE position = 3", 3),
+        ("UPDATE refold_store.records SET time = 8 WHERE position = 3", 3),
+        ("UPDATE refold_store.records SET codec = -1 WHERE position = 3", 3),
+        ("UPDATE refold_store.records SET digest = digest || '\\x00' WHERE position = 3", 3),
+        ("DELETE FROM refold_store.records WHERE position = 1", 1),
+        ("DELETE FROM refold_store.records WHERE position = 3", 3),
+        ("DELETE FROM refold_store.records WHERE position = 4", 4),
+        ("DELETE FROM refold_store.heads WHERE seq = 3", None),
     ],
 )
 def test_p6_an_edit_in_postgres_is_found(postgres_url, opened, edit, position):
