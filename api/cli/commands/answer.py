@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Answer a tool's question.
 
-    ITEM is an id from `refold pending`, or a run that has just one item.
+    ITEM is an id from `refold pending`, or a run that has only ever had one item.
     """
-    with deciding(item, "answered", by, location, account, as_json) as (runtime, item_id):
-        runtime.answer(item_id, answer, by=by, account=account)
+    with deciding(item, "answered", by, location, account, as_json) as (runtime, found):
+        runtime.answer(found.id, answer, by=by, account=account)

@@ -18,11 +18,11 @@ def command(
 ) -> None:
     """Let a call that waits for approval run.
 
-    ITEM is an id from `refold pending`, or a run that has just one item.
+    ITEM is an id from `refold pending`, or a run that has only ever had one item.
     """
     try:
         edited = None if arguments is None else msgspec.json.decode(arguments, type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise InvalidInput(f"--arguments takes a JSON object: {error}") from None
-    with deciding(item, "approved", by, location, account, as_json) as (runtime, item_id):
-        runtime.approve(item_id, by=by, arguments=edited, account=account)
+    with deciding(item, "approved", by, location, account, as_json, edited) as (runtime, found):
+        runtime.approve(found.id, by=by, arguments=edited, account=account)

@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Refuse a call or a question.
 
-    ITEM is an id from `refold pending`, or a run that has just one item.
+    ITEM is an id from `refold pending`, or a run that has only ever had one item.
     """
-    with deciding(item, "rejected", by, location, account, as_json) as (runtime, item_id):
-        runtime.reject(item_id, by=by, reason=reason, account=account)
+    with deciding(item, "rejected", by, location, account, as_json) as (runtime, found):
+        runtime.reject(found.id, by=by, reason=reason, account=account)

@@ -24,10 +24,10 @@ def command(
 ) -> None:
     """Say what became of an unknown outcome.
 
-    ITEM is an id from `refold pending`, or a run that has just one item.
+    ITEM is an id from `refold pending`, or a run that has only ever had one item.
     """
     if (result is not None) + (error is not None) + retry != 1:
         raise click.UsageError("Give exactly one of --result, --error and --retry.")
-    found = UNSET if result is None else result
-    with deciding(item, "settled", by, location, account, as_json) as (runtime, item_id):
-        runtime.settle(item_id, by=by, result=found, error=error, retry=retry, account=account)
+    outcome = UNSET if result is None else result
+    with deciding(item, "settled", by, location, account, as_json) as (runtime, found):
+        runtime.settle(found.id, by=by, result=outcome, error=error, retry=retry, account=account)

@@ -2,9 +2,10 @@ import getpass
 
 import pytest
 
-from refold import Runtime
+from refold import Runtime, tool
 from tests.api.cli.driver import refold, refold_process
 from tests.api.cli.shop import support
+from tests.support import calling, scripted
 
 
 @pytest.fixture
@@ -105,3 +106,23 @@ def test_pending_shows_all_that_a_decision_binds_to_and_pages(host):
     assert all(fact in text for fact in ("refund {}", "one of: red, blue", "the line went dead"))
     page = refold("pending", "--json", "--after", items[0].id, "--limit", 1).objects
     assert [(each["id"], each["kind"]) for each in page] == [(items[1].id, "question")]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_p2_a_repeated_approval_does_not_approve_the_next_call_unseen(host, nested):
+    paid = []
+
+    @tool(approval=True)
+    def pay(cents: int) -> None:
+        paid.append(cents)
+
+    first = scripted(calling("pay", cents=5), "ok", name="first", tools=[pay])
+    opening = calling("first", prompt="go") if nested else calling("pay", cents=5)
+    agent = scripted(opening, calling("pay", cents=999), "ok", tools=[pay, first.as_tool()])
+    host.run(agent, "go", run_id="r")
+    assert 'approved by bo: pay {"cents":5}' in refold("approve", "r", "--by", "bo").out
+    [item] = host.get("r").wait(30).pending
+    refusal = refold("approve", "r", status=2).err
+    assert 'pay {"cents":999}' in refusal and "had other items" in refusal and paid == [5]
+    [done] = refold("approve", item.id, "--arguments", '{"cents": 7}', "--json").objects
+    assert (done["tool"], done["arguments"]) == ("pay", {"cents": 7})
