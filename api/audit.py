@@ -11,10 +11,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
+from msgspec import UNSET, UnsetType
+
 from refold.actors.audit import bundles
 from refold.actors.audit.bundles import BundleVerdict
 from refold.actors.audit.comparing import RunDiff, compare
-from refold.actors.audit.erasing import Eraser, Erasure, Wanted
+from refold.actors.audit.erasing import Before, Chosen, Eraser, Erasure, OfAccount, OfRun, OfThread
 from refold.actors.audit.findings import Divergence, Replay, Replays
 from refold.actors.audit.rehearsal import Today, rehearse, rehearse_log
 from refold.actors.audit.replaying import Chain, replay_log, replay_run
@@ -65,6 +67,7 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_ERASE_TAKES = "erase takes one of a thread, a run, a time and an account"
 
 
 def verify(
@@ -189,28 +192,58 @@ def verify_bundle(
 def erase(
     log: Log | Location,
     *,
-    thread: str | None = None,
-    account: str | None = None,
-    run_id: RunName | None = None,
-    before: datetime | None = None,
+    thread: str | UnsetType = UNSET,
+    account: str | UnsetType = UNSET,
+    run_id: RunName | UnsetType = UNSET,
+    before: datetime | UnsetType = UNSET,
     dry_run: bool = False,
+    force: bool = False,
     progress: Progress | None = None,
 ) -> Erasure:
     """Remove a thread, a run that has none, all that ended `before` a time, or an account.
 
-    Beside one of the others, `account` only says whose is meant. This cannot be undone.
+    Beside one of the others, `account` only says whose is meant. This cannot be undone. Unless it
+    is forced, it refuses while an effect is in flight or has an unknown outcome.
     """
-    if (chosen := 3 - (thread, run_id, before).count(None)) > 1 or not (chosen or account):
-        raise InvalidInput("erase takes one of a thread, a run, a time and an account")
-    if thread is not None:
-        check_name("a thread", thread)
+    if None in (thread, account, run_id, before):  # taken as not given, it would widen the erasure
+        raise InvalidInput('erase takes no None: leave it out, or give account="" for no account')
+    if sum(each is not UNSET for each in (thread, run_id, before)) > 1:
+        raise InvalidInput(_ERASE_TAKES)
     with _opened(log) as opened:
-        if opened._account is not None:
-            account = opened.for_account(opened._account if account is None else account)._account
-        known = None if run_id is None else RunId.of(run_id, account or None)
-        wanted = Wanted(thread, account, known, None if before is None else micros(before))
-        eraser = Eraser(opened._store, wanted, progress)
+        wanted = _wanted(thread, _whose(opened, account), run_id, before, account is not UNSET)
+        eraser = Eraser(opened._store, wanted, progress, force)
         return eraser.preview() if dry_run else eraser.erase()
+
+
+def _whose(log: Log, account: str | UnsetType) -> str | None:
+    if account is UNSET:
+        return log._account
+    if account != "":
+        check_name("an account", account)
+    if log._account not in (None, account):
+        raise InvalidInput(f"this log cannot be read as the account {account!r}")
+    return account
+
+
+def _wanted(
+    thread: str | UnsetType,
+    account: str | None,
+    run_id: RunName | UnsetType,
+    before: datetime | UnsetType,
+    account_named: bool,
+) -> Chosen:
+    if thread is not UNSET:
+        check_name("a thread", thread)
+        return OfThread(thread, account)
+    if run_id is not UNSET:
+        return OfRun(RunId.of(run_id, account or None), account)
+    if before is not UNSET:
+        if not isinstance(before, datetime):
+            raise InvalidInput(f"`before` is a datetime, not {before!r}")
+        return Before(micros(before), account)
+    if account and account_named:
+        return OfAccount(account)
+    raise InvalidInput(_ERASE_TAKES)
 
 
 def backup(log: Log | Location, target: Location, *, progress: Progress | None = None) -> int:

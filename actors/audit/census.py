@@ -33,6 +33,8 @@ class Census:
     def __init__(self, store: Store) -> None:
         self.groups: dict[tuple[str | None, str | RunId], Group] = {}
         self.group_of: dict[bytes, Group] = {}
+        self.orphans: list[Group] = []
+        """Forks whose source is erased."""
         self.cases: dict[str | None, list[bytes]] = {}
         self.seqs: dict[bytes, int] = {}
         """Where each stream stood. An erasure that expects these has missed nothing."""
@@ -66,6 +68,8 @@ class Census:
                 self.group_of[record.stream] = group
                 if fork and (source := self.group_of.get(fork.source.bytes)):
                     source.forks.append(group)
+                elif fork:
+                    self.orphans.append(group)
             case DeliveryQueued(run_id) if group := self.group_of.get(run_id.bytes):
                 group.deliveries.append(record.stream)
                 self.group_of[record.stream] = group
@@ -81,7 +85,7 @@ class Census:
 
 def with_forks(groups: Iterable[Group]) -> list[Group]:
     """Those of these groups, of their forks and of theirs, that are not erased yet."""
-    found = list(groups)
+    found = list(dict.fromkeys(groups))
     seen = set(found)
     for group in found:
         new = set(group.forks) - seen

@@ -13,13 +13,14 @@ from msgspec import Struct
 from refold.actors.audit.census import Census, Group, with_forks
 from refold.actors.companions import note
 from refold.events import codec
-from refold.events.errors import InvalidInput, NotFound
+from refold.events.errors import InvalidInput, NotFound, RefoldError
 from refold.events.ids import RunId
 from refold.events.run import CancelRequested, CaseGranted
 from refold.events.shared import TurnEnded
-from refold.projections.index import decode_item, facet, item_rows, summary_rows, walk
-from refold.projections.loading import timeline_of
+from refold.projections.index import item_rows, summary_rows, walk
+from refold.projections.loading import Given, Loader, fold_run, timeline_of
 from refold.projections.outbox import Delivery, delivery_rows, fold_deliveries
+from refold.projections.queries import find_pending
 from refold.projections.results import read_summary
 from refold.projections.state import PendingItem, RunSummary
 from refold.projections.turns import decode_queued, thread_stream, turn_rows
@@ -30,12 +31,33 @@ from refold.store.paging import Progress
 PATIENCE_SECONDS = 30
 
 
-class Wanted(Struct, frozen=True):
-    thread: str | None
+class OfThread(Struct, frozen=True):
+    name: str
     account: str | None
-    """With a thread, "" stands for no account, and None for whichever one has such a thread."""
-    run_id: RunId | None
-    before: int | None
+    """Empty stands for no account, and None for any, here as in `OfRun` and `Before`."""
+
+
+class OfRun(Struct, frozen=True):
+    run_id: RunId
+    account: str | None
+
+
+class Before(Struct, frozen=True):
+    time: int
+    account: str | None
+
+
+class OfAccount(Struct, frozen=True):
+    account: str
+
+
+Chosen = OfThread | OfRun | Before | OfAccount
+
+
+def Wanted(thread: str | None, account: str, run_id: RunId | None, before: None) -> Chosen:
+    if thread is not None:
+        return OfThread(thread, account)
+    return OfAccount(account) if run_id is None else OfRun(run_id, account)
 
 
 class Erasure(Struct):
@@ -51,13 +73,28 @@ class Erasure(Struct):
     cases: int = 0
     kept: int = 0
     """Threads and runs that are old enough, but are unfinished or the source of a kept fork."""
+    unknown: int = 0
+    """Calls and deliveries whose outcome was unknown."""
+    in_flight: int = 0
+    """Calls and deliveries that had started, and may have been having their effect."""
+
+
+class _Unforked(Given):
+    """For a run's own calls, which need nothing of a source that may be erased already."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self.prefix = lambda run_id, step: None
 
 
 class Eraser:
-    def __init__(self, store: Store, wanted: Wanted, progress: Progress | None) -> None:
-        self._store, self._wanted = store, wanted
+    def __init__(
+        self, store: Store, wanted: Chosen, progress: Progress | None, force: bool = True
+    ) -> None:
+        self._store, self._wanted, self._force = store, wanted, force
         self._census, self._report = Census(store), Erasure()
         self._cancelled: set[RunId] = set()
+        self._sources = _Unforked(Loader(store))
         self._census.catch_up(store.size(), progress)
 
     def preview(self) -> Erasure:
@@ -75,6 +112,8 @@ class Eraser:
             if not doomed and not cases:
                 self._finish()
                 return self._report
+            if not self._force:
+                self._refuse_doubts(doomed)
             late = time.monotonic() > deadline
             try:
                 if late or not self._stop_runs(doomed):
@@ -101,24 +140,24 @@ class Eraser:
         groups = [
             g for g in census.groups.values() if wanted.account is None or g.account == account
         ]
-        if wanted.run_id is not None:
-            return [_group_of_run(census, wanted.run_id, account)]
-        if wanted.thread is not None:
-            groups = [group for group in groups if group.name == wanted.thread]
-            if len(groups) > 1:
-                accounts = ", ".join(repr(group.account or "") for group in groups[:5])
-                raise InvalidInput(f"several accounts have this thread, so name one: {accounts}")
-        if wanted.before is not None:
-            return self._expired(groups, wanted.before)
-        if not groups and not self._cases():
-            what = f"thread {wanted.thread!r}" if wanted.thread else f"account {account!r}"
+        # An erasure that was cut off may have left forks, and nothing says which one did.
+        orphans = list(set(census.orphans).intersection(groups))
+        match wanted:
+            case Before(before):
+                return self._expired(groups, before) + orphans
+            case OfRun(run_id):
+                groups, what = _group_of_run(census, run_id, account), f"run {run_id}"
+            case OfThread(name):
+                groups, what = _group_of_thread(groups, name), f"thread {name!r}"
+            case OfAccount():
+                what = f"account {account!r}"
+        if not (groups or orphans or self._cases()):
             raise NotFound(f"the log holds nothing of the {what}")
-        return groups
+        return groups + orphans
 
     def _cases(self) -> list[bytes]:
         wanted = self._wanted
-        whole_account = wanted == Wanted(None, wanted.account, None, None)
-        return self._census.cases.get(wanted.account, []) if whole_account else []
+        return self._census.cases.get(wanted.account, []) if type(wanted) is OfAccount else []
 
     def _expired(self, groups: list[Group], before: int) -> list[Group]:
         asking = {item.run_id for item in self._items()}
@@ -150,22 +189,53 @@ class Eraser:
                 yield fold_deliveries(timeline_of(self._store.read(stream)))
 
     def _items(self) -> Iterator[PendingItem]:
-        prefix = b"p" + facet()
-        return (decode_item(row) for _, row in walk(self._store, prefix, prefix + b"\xff"))
+        return find_pending(self._store, None, (), None)
+
+    def _doubts(self, groups: list[Group]) -> tuple[int, int]:
+        """How many effects have an unknown outcome, and how many are in flight."""
+        runs = {run_id for group in groups for run_id in group.runs}
+        unknown = sum(i.kind == "unknown_outcome" and i.run_id in runs for i in self._items())
+        rows = (row for group in groups for row in self._deliveries(group))
+        sending = sum(row.status == "dispatching" for row in rows)
+        return unknown, sending + sum(self._acting(run.run_id) for run in self._unfinished(groups))
+
+    def _acting(self, run_id: RunId) -> int:
+        try:
+            state = fold_run(run_id, timeline_of(self._store.read(run_id.bytes)), self._sources)
+        except NotFound:  # another erasure was quicker
+            return 0
+        except RefoldError:  # nobody can tell
+            return 1
+        calls = state.calls[state.answered :]
+        return sum(call.acts and call.may_have_acted and call.status != "unknown" for call in calls)
+
+    def _refuse_doubts(self, groups: list[Group]) -> None:
+        unknown, in_flight = self._doubts(groups)
+        if unknown or in_flight:
+            raise InvalidInput(
+                f"erasing would forget effects that may have happened ({unknown:,} with an unknown"
+                f" outcome, {in_flight:,} in flight) and free their cases, so they could be"
+                " repeated: let them end and settle them first, or force it"
+            )
 
     def _count(self, groups: list[Group], cases: list[bytes]) -> Erasure:
         """The report as it will be once these are gone."""
         report = self._report
         unfinished = {run.run_id for run in self._unfinished(groups)} | self._cancelled
         runs = [run_id for group in groups for run_id in group.runs]
+        unknown, in_flight = self._doubts(groups)
+        forks = {fork for group in groups for fork in group.forks if fork.runs}
+        forks |= set(self._census.orphans).intersection(groups)
         return Erasure(
             report.threads + sum(isinstance(group.name, str) for group in groups),
             report.runs + len(runs),
-            report.forks + len({fork for group in groups for fork in group.forks if fork.runs}),
+            report.forks + len(forks),
             report.unfinished + len(unfinished.intersection(runs)),
             report.deliveries + sum(len(group.deliveries) for group in groups),
             report.cases + len(cases),
             report.kept,
+            report.unknown + unknown,
+            report.in_flight + in_flight,
         )
 
     # Erasing
@@ -220,15 +290,23 @@ class Eraser:
         return appends
 
 
-def _group_of_run(census: Census, run_id: RunId, account: str | None) -> Group:
+def _group_of_thread(groups: list[Group], name: str) -> list[Group]:
+    found = [group for group in groups if group.name == name]
+    if len(found) > 1:
+        accounts = ", ".join(repr(group.account or "") for group in found[:5])
+        raise InvalidInput(f"several accounts have this thread, so name one: {accounts}")
+    return found
+
+
+def _group_of_run(census: Census, run_id: RunId, account: str | None) -> list[Group]:
     group = census.group_of.get(run_id.bytes)
     if group is None or account not in (None, group.account):
-        raise NotFound(f"the log holds nothing of the run {run_id}")
+        return []
     if isinstance(group.name, str):
         raise InvalidInput(f"run {run_id} is part of the thread {group.name!r}: erase that")
     if group.name != run_id:
         raise InvalidInput(f"run {run_id} is a sub-agent's, in the run {group.name}: erase that")
-    return group
+    return [group]
 
 
 def _now() -> int:

@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 import click
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from refold import audit
@@ -24,6 +25,7 @@ _UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
 )
 @click.option("--account", metavar="NAME", help="Alone, all that it has; else whose is meant.")
 @click.option("--yes", is_flag=True, help="Do it. Without this, only say what would go.")
+@click.option("--force", is_flag=True, help="Even effects in flight or with an unknown outcome.")
 @log_option
 @json_option
 def command(
@@ -32,6 +34,7 @@ def command(
     age: str | None,
     account: str | None,
     yes: bool,
+    force: bool,
     location: str,
     as_json: bool,
 ) -> None:
@@ -42,11 +45,12 @@ def command(
     with open_log(location, account=account or None) as log, progress("reading") as report:
         erasure = audit.erase(
             log,
-            thread=thread,
-            account=account,
-            run_id=None if run is None else find_run(log, run),
-            before=None if age is None else _ago(age),
+            thread=UNSET if thread is None else thread,
+            account=UNSET if account is None else account,
+            run_id=UNSET if run is None else find_run(log, run),
+            before=UNSET if age is None else _ago(age),
             dry_run=not yes,
+            force=force,
             progress=report,
         )
     if as_json:
@@ -69,6 +73,12 @@ def _told(erasure: audit.Erasure, verb: str) -> str:
         f" {counted(erasure.runs, 'run')} ({erasure.unfinished:,} unfinished),"
         f" {counted(erasure.deliveries, 'outbox message')} and {counted(erasure.cases, 'case')}"
     ]
+    if erasure.unknown or erasure.in_flight:
+        lines.append(
+            f"with {counted(erasure.unknown, 'unknown outcome')} and"
+            f" {counted(erasure.in_flight, 'effect')} in flight, which a later run could repeat"
+            " (only with --force)"
+        )
     if erasure.kept:
         lines.append(f"kept {erasure.kept:,}, old but unfinished or the source of a kept fork")
     return "\n".join(lines)

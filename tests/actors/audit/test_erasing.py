@@ -18,7 +18,8 @@ from refold import (
     tool,
     views,
 )
-from refold.actors.audit.erasing import Eraser, Wanted
+from refold.actors.audit import erasing
+from refold.actors.audit.erasing import Eraser, OfThread
 from tests.actors.audit.forging import records_of
 from tests.actors.audit.shop import Shop, boss_of, parrot
 from tests.support import Gate, calling, result_texts, scripted
@@ -85,8 +86,10 @@ def test_p6_an_erased_thread_is_in_no_file_and_the_log_still_verifies(location):
     preview = audit.erase(location, thread="needle-ann", dry_run=True)
     assert audit.anchor(location) == anchor
 
-    erasure = audit.erase(location, thread="needle-ann")
-    assert erasure == preview == audit.Erasure(2, 7, forks=1, unfinished=2, deliveries=1)
+    with pytest.raises(InvalidInput, match="may have happened"):
+        audit.erase(location, thread="needle-ann")
+    erasure = audit.erase(location, thread="needle-ann", force=True)
+    assert erasure == preview == audit.Erasure(2, 7, 1, unfinished=2, deliveries=1, unknown=1)
     assert not in_files(location, "needle")
     assert audit.verify(location, anchor=anchor).ok
     assert {audit.replay(location, run).status for run in (first, fork)} == {"erased"}
@@ -136,7 +139,7 @@ def test_a_run_that_is_being_driven_is_cancelled_and_erased(rt, location, own_ha
 def test_what_slips_in_while_an_erasure_is_prepared_goes_too(rt):
     source = rt.run(parrot(), "needle", thread="t").run_id
     for meanwhile in ("fork", "turn"):
-        eraser = Eraser(rt.log._store, Wanted("t", None, None, None), None)
+        eraser = Eraser(rt.log._store, OfThread("t", None), None)
         if meanwhile == "fork":
             rt.get(source).fork(0).wait()
         else:
@@ -163,11 +166,15 @@ def test_a_case_outlives_a_thread_and_goes_with_its_account(rt, location):
     assert "was erased" in result_texts(rt.log, later)[0]
 
 
-def test_an_erased_run_gives_up_the_case_that_it_held(rt, location):
+def test_p2_a_run_in_doubt_gives_up_its_case_only_if_the_erasure_is_forced(rt, location):
     holder = rt.run(clerk("first", UnknownOutcome("no answer")), "go")
     behind = rt.start(clerk("second"), "go")
     assert behind.wait().pending == holder.pending
-    audit.erase(location, run_id=holder.run_id)
+    assert audit.erase(location, run_id=holder.run_id, dry_run=True).unknown == 1
+    with pytest.raises(InvalidInput, match="1 with an unknown outcome"):
+        audit.erase(location, run_id=holder.run_id)
+    assert behind.wait().pending == holder.pending
+    assert audit.erase(location, run_id=holder.run_id, force=True).unknown == 1
     assert behind.wait().status == "completed"
     assert audit.replay_all(location).ok
     assert not any(views.check(location, name).differences for name in ("runs", "queues", "outbox"))
@@ -200,6 +207,10 @@ def test_an_erasure_that_names_nothing_or_a_part_is_refused(rt):
     child, size = rt.log.runs(agent="worker")[0].run_id, rt.log.size()
     for log, options, error, message in (
         (rt.log, {}, InvalidInput, "one of"),
+        (rt.log, {"thread": None, "account": "acme"}, InvalidInput, "no None"),
+        (rt.log, {"run_id": None, "account": "acme"}, InvalidInput, "no None"),
+        (rt.log, {"before": datetime.now(UTC).date()}, InvalidInput, "is a datetime"),
+        (rt.log.for_account("acme"), {}, InvalidInput, "one of"),
         (rt.log, {"account": ""}, InvalidInput, "one of"),
         (rt.log, {"thread": "", "account": "acme"}, InvalidInput, "a thread must be"),
         (rt.log, {"thread": "t", "run_id": on_thread}, InvalidInput, "one of"),
@@ -213,3 +224,33 @@ def test_an_erasure_that_names_nothing_or_a_part_is_refused(rt):
         with pytest.raises(error, match=message):
             audit.erase(log, **options)
     assert rt.log.size() == size
+
+
+@pytest.mark.parametrize("by_sender", [False, True])
+def test_p2_an_effect_in_flight_is_neither_erased_nor_cancelled(location, by_sender):
+    gate = Gate()
+
+    @tool
+    def pay(ctx: ToolContext) -> None:
+        ctx.enqueue("bank", 1) if by_sender else gate.pass_through()
+
+    with Runtime(location, senders=[sender("bank")(lambda row: gate.pass_through())]) as rt:
+        handle = rt.start(scripted(calling("pay"), "Paid.", tools=[pay]), "go", thread="t")
+        gate.wait()
+        assert audit.erase(location, thread="t", dry_run=True).in_flight == 1
+        with pytest.raises(InvalidInput, match="1 in flight"):
+            audit.erase(location, thread="t")
+        gate.open()
+        assert handle.wait().status == "completed"
+    assert audit.erase(location, thread="t").runs == 1
+
+
+def test_p6_a_repeated_erasure_takes_the_fork_that_a_cut_off_one_left(rt, location, monkeypatch):
+    source = rt.run(Shop().agent, "needle", thread="t").run_id
+    rt.get(source).fork(1).wait()
+    with monkeypatch.context() as patch:  # as if the fork had come just before the first commit
+        patch.setattr(erasing, "with_forks", lambda groups: [g for g in groups if g.runs])
+        audit.erase(location, thread="t")
+    assert len(rt.log.runs()) == 1
+    assert audit.erase(location, thread="t") == audit.Erasure(1, 1, forks=1, unfinished=1)
+    assert rt.log.runs() == []
