@@ -142,7 +142,7 @@ def test_p4_forks_and_erasures_leave_the_built_in_views_as_a_rebuild_would(anywh
         rt.get(waiting.run_id).fork(0).wait()
     assert not any(differences(anywhere).values())
     for account in ("acme", "globex"):
-        audit.erase(anywhere, account=account)
+        audit.erase(anywhere, account=account, force=True)
         assert not any(differences(anywhere).values())
 
 
