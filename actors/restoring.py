@@ -15,10 +15,11 @@ from refold.events.run import LogRestored
 from refold.projections.index import changed_rows
 from refold.projections.loading import timeline_of
 from refold.projections.log import Log
-from refold.projections.outbox import delivery_rows, fold_deliveries, fold_delivery
+from refold.projections.outbox import DeliveryStatus, delivery_rows, fold_deliveries, fold_delivery
 from refold.store.interface import ANY, Append, Claim, Refusal
 
 AT_ONCE = 256
+UNSETTLED: tuple[DeliveryStatus, ...] = ("pending", "dispatching", "outcome_unknown")
 
 
 def note_restore(services: Services) -> None:
@@ -42,10 +43,13 @@ def _warnings(services: Services, event: LogRestored) -> Iterator[Append]:
         since = (record for record in records if record.position > event.size)
         return records[0].position <= event.size and all(record.body != body for record in since)
 
-    for run in (*log.runs(status="running"), *log.runs(status="waiting")):
-        if unwarned(run.run_id.bytes):
-            yield _warn_run(services, run.run_id, event)
-    for delivery in log.outbox(status="pending"):
+    unfinished = [run.run_id for run in (*log.runs(status="running"), *log.runs(status="waiting"))]
+    # A run may have ended with a call in doubt. The id of a delivery's item has dots.
+    doubted = [i.run_id for i in log.pending() if i.kind == "unknown_outcome" and "." not in i.id]
+    for run_id in dict.fromkeys(unfinished + doubted):
+        if unwarned(run_id.bytes):
+            yield _warn_run(services, run_id, event)
+    for delivery in [row for status in UNSETTLED for row in log.outbox(status=status)]:
         if unwarned(stream := delivery.outbox_id.bytes):
             records, now = services.store.read(stream), services.now()
             before = fold_deliveries(timeline_of(records))

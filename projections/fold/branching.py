@@ -60,17 +60,32 @@ def _replace_result(source: RunState, call: int, content: Content) -> None:
 
 @on(ev.LogRestored)
 def _restored(state: RunState, event: ev.LogRestored, sources: Sources) -> None:
-    state.caution = "restore"
+    state.caution, warning = "restore", WARNINGS["restore"]
     if state.ending is not None:
+        # Nothing more can run, but whoever settles a doubt should know what the log may lack.
+        state.items = {
+            number: replace(item, shown=replace(item.shown, reason=_warned(item.shown.reason)))
+            for number, item in state.items.items()
+        }
+        relist(state)
         return
     for call in state.calls[state.answered :]:
         change_call(state, call.index, cleared=False)
         if call.acts and call.status == "running":
-            change_call(state, call.index, status="doubted", note=WARNINGS["restore"])
-    # An approval that was asked for without the warning is asked for again, with it.
+            change_call(state, call.index, status="doubted", note=warning)
+        elif call.acts and call.status in ("doubted", "unknown"):
+            change_call(state, call.index, status="doubted", note=_warned(call.note))
+    # What was asked without the warning is asked again, with it and under another id.
     for number, item in state.items.items():
-        if item.shown.kind == "approval" and item.call is not None and state.calls[item.call].acts:
+        if item.call is None or not state.calls[item.call].acts or item.shown.kind == "question":
+            continue
+        if item.shown.kind == "approval":
             change_call(state, item.call, status="unapproved")
-            state.items = {n: kept for n, kept in state.items.items() if n != number}
-            stir(state)
+        state.items = {n: kept for n, kept in state.items.items() if n != number}
+        stir(state)
     relist(state)
+
+
+def _warned(reason: str) -> str:
+    warning = WARNINGS["restore"]
+    return reason if reason.startswith(warning) else f"{warning}; {reason}"

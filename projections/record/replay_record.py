@@ -194,12 +194,14 @@ def _trace_delivery(timeline: Timeline, call: CallTrace) -> _Sent:
                 row = begin_delivery(event, record.time)
             elif row is not None:
                 doubted, row = row.item, fold_delivery(row, event, record.time)
-                if doubted is None and row.item is not None:
-                    doubts.append(Asked(row.item, call))
-                elif isinstance(event, ev.ReconcileFailed):
-                    doubts[-1].failures += (event.error,)
-                elif doubted is not None and row.item is None:
+                if doubted == row.item:
+                    if isinstance(event, ev.ReconcileFailed):
+                        doubts[-1].failures += (event.error,)
+                    continue
+                if doubted is not None:
                     doubts[-1].closed, doubts[-1].closer = record.time, event
+                if row.item is not None:  # after a restore, it takes the place of the last
+                    doubts.append(Asked(row.item, call))
     if row is None:
         raise NotFound(f"a message that {commands.act_id(call)} put in the outbox is missing")
     return _Sent(row, doubts, record.position if record.seq > 1 else 0, record.time)

@@ -1,6 +1,16 @@
 import pytest
 
-from refold import Runtime, ToolContext, audit, open_log, sender, tool, views
+from refold import (
+    RefoldError,
+    Runtime,
+    ToolContext,
+    UnknownOutcome,
+    audit,
+    open_log,
+    sender,
+    tool,
+    views,
+)
 from tests.actors.audit.shop import Shop, boss_of
 from tests.support import PATIENCE, calling, intercept, scripted, tags
 
@@ -102,6 +112,75 @@ def test_p2_a_restored_delivery_is_sent_only_if_that_is_safe_or_asked(new_locati
             if entry.event.tag == "send_ended" and entry.event.outcome == "delivered":
                 break
             if entry.event.tag == "send_ended" and not deduplicated:
-                assert not sent
+                assert not sent and "restored" in rt.log.pending()[0].reason
                 rt.settle(rt.log.pending()[0].id, by="bo", retry=True)
     assert len(sent) == 1
+
+
+def doubting(done):
+    @tool
+    def pay(ctx: ToolContext) -> None:
+        if ctx.attempt == 1:
+            raise UnknownOutcome("no answer")
+        done.append("paid")
+
+    return scripted(calling("pay"), "ok", tools=[pay])
+
+
+def test_p2_a_restored_unknown_outcome_is_not_retried_by_the_old_decision(new_location):
+    done, copy = [], new_location()
+    agent = doubting(done)
+    with Runtime(new_location()) as rt:
+        (old,) = rt.run(agent, "go", run_id="r").pending
+        audit.backup(rt.log, copy)
+    with Runtime(copy, [agent]) as rt:
+        (item,) = rt.get("r").wait().pending
+        assert "restored from a backup" in item.reason and "no answer" in item.reason
+        with pytest.raises(RefoldError, match="restored"):
+            rt.settle(old.id, by="bo", retry=True)
+        assert not done
+        rt.settle(item.id, by="bo", retry=True)
+        assert rt.get("r").wait().status == "completed" and done == ["paid"]
+        assert [i.status for i in rt.log.record("r").interactions] == ["invalidated", "resolved"]
+    assert audit.replay_all(copy).ok
+
+
+def test_the_doubt_of_a_run_that_has_ended_names_the_restore(new_location):
+    agent, copy = doubting([]), new_location()
+    with Runtime(new_location()) as rt:
+        handle = rt.get(rt.run(agent, "go").run_id)
+        handle.cancel()
+        assert handle.wait().status == "aborted"
+        audit.backup(rt.log, copy)
+    with Runtime(copy, [agent]) as rt:
+        (item,) = rt.log.pending()
+        assert "restored from a backup" in item.reason
+        rt.settle(item.id, by="bo", result="paid")
+        assert rt.log.pending() == []
+    assert audit.replay_all(copy).ok and not views.check(copy, "runs").differences
+
+
+def test_p2_a_restored_delivery_in_doubt_is_not_resent_by_the_old_decision(new_location):
+    @tool
+    def mail(ctx: ToolContext) -> None:
+        ctx.enqueue("mail", "hello")
+
+    @sender("mail")
+    def send(delivery):
+        raise OSError("no answer")
+
+    copy = new_location()
+    with Runtime(new_location(), senders=[send]) as rt:
+        rt.run(scripted(calling("mail"), "ok", tools=[mail]), "go")
+        next(e for e in rt.log.follow(timeout=PATIENCE) if e.event.tag == "send_ended")
+        (old,) = rt.log.pending()
+        audit.backup(rt.log, copy)
+    with Runtime(copy, senders=[send]) as rt:
+        with pytest.raises(RefoldError, match="restored"):
+            rt.settle(old.id, by="bo", retry=True)
+        (item,) = rt.log.pending()
+        assert "restored from a backup" in item.reason
+        assert [i.item for i in rt.log.record(old.run_id).interactions] == [old, item]
+        rt.settle(item.id, by="bo", result="sent")
+        assert [row.status for row in rt.log.outbox()] == ["completed"]
+    assert not views.check(copy, "outbox").differences
