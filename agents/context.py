@@ -121,7 +121,7 @@ class RunContext(Generic[D]):
         if self._read_only:
             raise InvalidInput("state is read-only in the hooks that see chunks")
         submitted = update_of(key, update)
-        trail = tried(key, self._trails.get(key.KEY), submitted.value)
+        trail = tried(key, self._trails.get(key.KEY), submitted.value, submitted.thread)
         self._trails = {**self._trails, key.KEY: trail}
         self._updates.append(submitted)
 

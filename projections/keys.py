@@ -99,12 +99,20 @@ class Trail:
     reader gets a copy of its own, and the live value is the one that a rebuild would give.
     """
 
-    __slots__ = ("_link", "thread")
+    __slots__ = ("_link", "_tried", "thread")
 
     def __init__(self, previous: "Trail | None", update: Any, thread: bool = False) -> None:
         # One field, so that a reader on another thread sees either the link or the value.
         self._link: tuple[Trail | None, Any] | bytes = (previous, update)
+        self._tried: tuple[Any, Trail] | None = None
         self.thread = thread
+
+    def extended(self, update: Any, thread: bool) -> "Trail":
+        """With one more update. If that very update was tried out, its value is already known."""
+        tried, self._tried = self._tried, None
+        if tried is not None and tried[0] is update and tried[1].thread == thread:
+            return tried[1]
+        return Trail(self, update, thread)
 
     @classmethod
     def restore(cls, saved: SavedKey) -> "Trail | None":
@@ -174,12 +182,16 @@ def value_of(key: type[Reducer[V, Any]], trail: Trail | None) -> V:
     return value
 
 
-def tried(key: type[Reducer[Any, Any]], trail: Trail | None, update: Any) -> Trail:
+def tried(
+    key: type[Reducer[Any, Any]], trail: Trail | None, update: Any, thread: bool = False
+) -> Trail:
     """A trail with one more update, which is known to apply; or `InvalidInput`."""
     if trail is not None:
         trail.settle(key)  # this is the one that the run keeps, so the work is not done again
-    longer = Trail(trail, update)
+    longer = Trail(trail, update, thread)
     longer.settle(key)
+    if trail is not None:
+        trail._tried = update, longer
     return longer
 
 
@@ -194,5 +206,6 @@ def update_of(key: type[StateKey[Any, U]], update: U) -> Update:
 def with_updates(trails: dict[str, Trail], updates: tuple[Update, ...]) -> dict[str, Trail]:
     trails = trails.copy()
     for update in updates:
-        trails[update.key] = Trail(trails.get(update.key), update.value, update.thread)
+        trail, step = trails.get(update.key), (update.value, update.thread)
+        trails[update.key] = Trail(None, *step) if trail is None else trail.extended(*step)
     return trails
