@@ -1,12 +1,15 @@
 """`refold spec` and `refold lineage`."""
 
+import itertools
 import os
 import pty
 import subprocess
 import sys
 from pathlib import Path
 
+from refold.cli.commands.lineage import story
 from tests.api.cli.driver import refold
+from tests.ouroboros.cast import CHECKED, JUDGED, model, play, verdicts
 
 # The command as it is, but that the model's name stands for the scripted one.
 PROGRAM = """
@@ -19,8 +22,8 @@ main()
 """
 
 
-def spec(folder, *more, **streams):
-    arguments = ["spec", "Write it", "--model", "a:b", "--agent", "tests.ouroboros.cast:agent"]
+def spec(folder, *more, task="Write it", **streams):
+    arguments = ["spec", task, "--model", "a:b", "--agent", "tests.ouroboros.cast:agent"]
     return subprocess.Popen(
         [sys.executable, "-c", PROGRAM, *arguments, "--check", "grep -q right out.txt", *more],
         cwd=folder,
@@ -56,3 +59,22 @@ def test_a_loop_that_waits_is_resumed_and_interviewed_at_a_terminal(tmp_path):
 def test_anything_but_a_pass_exits_with_1(tmp_path):
     process = spec(tmp_path, "--max-rounds", "0", "--force", "--max-evolutions", "0")
     assert ("not verified (max evol" in process.communicate()[1], process.returncode) == (True, 1)
+
+
+def test_a_seed_with_checks_is_taken_only_from_outside_the_workers_folder(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    text = 'goal = "G"\n[[acceptance_criteria]]\ndescription = "A"\nverify_command = "true"'
+    (folder / "seed.toml").write_text(text)
+    inside = spec(folder, task="--seed=seed.toml")
+    assert ("could read the checks" in inside.communicate()[1], inside.returncode) == (True, 2)
+    (folder / "seed.toml").rename(tmp_path / "seed.toml")
+    outside = spec(folder, task="--seed=../seed.toml")
+    assert (outside.communicate()[0], outside.returncode) == ("Done.\n", 0)
+
+
+def test_a_lineage_tells_a_check_from_an_opinion_and_gives_a_voters_objection(rt, tmp_path):
+    votes = itertools.count()
+    voter = lambda brief: verdicts(brief) if next(votes) else verdicts(brief, lambda _: False)  # noqa: E731
+    told = "\n".join(story(play(rt, tmp_path, JUDGED, model(voter=voter), criteria=[CHECKED])))
+    for part in ("AC1 (undecided)", "AC1 (semantic)", "AC3 (by its check)", "objects\n      AC1: "):
+        assert part in told

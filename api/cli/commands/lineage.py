@@ -96,7 +96,9 @@ def _result_lines(generation: Generation) -> Iterator[str]:
     if (evaluation := generation.evaluation) is None:
         return
     for verdict in evaluation.verdicts:
-        line = f"{verdict.key} ({verdict.stage}) {verdict.reason}"
+        checked = verdict.met and generation.seed.criterion(verdict.key).is_checked
+        grounds = "by its check" if checked else verdict.stage
+        line = f"{verdict.key} ({'undecided' if verdict.met is None else grounds}) {verdict.reason}"
         yield f"  {_MARKS[verdict.met]} {one_line(line.strip(), 300)}"
     for finding in generation.findings:
         if not finding.passed and finding.detail:
@@ -113,5 +115,8 @@ def _result_lines(generation: Generation) -> Iterator[str]:
     for vote in generation.votes:
         said = vote.unusable or ("approves" if vote.approves else "objects")
         yield f"    {vote.role}: {one_line(said, 200)}"
+        for each in vote.verdicts:
+            if not each.met:
+                yield f"      {one_line(f'{each.key}: {each.reason}', 300)}"
     yield from (f"  {one_line(note, 300)}" for note in evaluation.notes)
     yield f"  score {evaluation.score:.2f}" + (" (degraded)" if evaluation.degraded else "")

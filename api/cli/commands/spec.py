@@ -18,6 +18,7 @@ from refold.cli.lookup import load_agent, short
 from refold.cli.options import account_option, json_option, log_option
 from refold.cli.output import safe, spending
 from refold.events.definitions import Stop
+from refold.events.errors import InvalidInput
 from refold.ouroboros import Criterion, Lineage, Ouroboros, Seed, lineage_of, load_seed
 from refold.ouroboros.seed import digest, split_command
 from refold.projections.results import RunResult
@@ -76,6 +77,8 @@ def command(
         **options,
     )
     loop.beginning(request)  # so that a bad request leaves no log behind
+    if isinstance(request, Seed) and seed_path and loop.terms.worker_has_tools:
+        _keep_hidden(request, Path(seed_path))
     with Runtime(location, close_timeout=CLOSE_SECONDS) as runtime:
         earlier = runtime.log.runs(agent=loop.name, newest_first=True, limit=1)
         unfinished = [run.run_id for run in earlier if run.status in ("running", "waiting")]
@@ -91,6 +94,15 @@ def _criterion(line: str) -> Criterion:
         raise click.UsageError("A --check cannot be empty.")
     description = "The work passes a check that the user runs on it."
     return replace(Criterion(description, timeout_seconds=600), verify_command=arguments)
+
+
+def _keep_hidden(seed: Seed, path: Path) -> None:
+    """A worker that looks round its folder would read the checks, and could rewrite them."""
+    checked = any(each.is_checked for each in seed.acceptance_criteria)
+    if checked and path.resolve().is_relative_to(Path.cwd()):
+        raise InvalidInput(
+            f"the worker could read the checks in {path}: move it out of this folder"
+        )
 
 
 def _attend(runtime: Runtime, handle: RunHandle) -> tuple[RunResult, Lineage]:
