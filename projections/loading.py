@@ -1,6 +1,7 @@
 """Reading streams from a store and folding them into states."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -75,26 +76,15 @@ class Given:
         return self._heritage or (History(), {})
 
 
-class Loader:
-    """Sources that read a store. Whatever a run will act on is checked against its hashes."""
+class Streams(ABC):
+    """Sources that are folded from streams, wherever those are kept."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self) -> None:
         self._definitions: dict[str, Recorded] = {}
 
-    def checked(self, stream: bytes, after: int = 0) -> list[Record]:
-        """A stream's records, or those that follow the ones already read."""
-        if after == 0:
-            records = self.store.read(stream)
-            check_stream(records)
-            return records
-        records = self.store.read(stream, after - 1)
-        if records and not records[0].body:
-            return records  # so that whoever remembers the earlier ones learns of their erasure
-        for earlier, record in pairwise(records):
-            if problem := flaw(record, earlier.hash):
-                raise DamagedLog(f"{describe(record)} is damaged: {problem}", record.position)
-        return records[1:]
+    @abstractmethod
+    def checked(self, stream: bytes) -> list[Record]:
+        """A stream's records, known to match their hashes."""
 
     def know(self, recorded: Recorded) -> None:
         self._definitions.setdefault(recorded.digest, recorded)
@@ -136,7 +126,29 @@ class Loader:
         return lineage
 
 
-def before_step(loader: Loader, run_id: RunId, step: int) -> RunState:
+class Loader(Streams):
+    """Sources that read a store. Whatever a run will act on is checked against its hashes."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
+
+    def checked(self, stream: bytes, after: int = 0) -> list[Record]:
+        """A stream's records, or those that follow the ones already read."""
+        if after == 0:
+            records = self.store.read(stream)
+            check_stream(records)
+            return records
+        records = self.store.read(stream, after - 1)
+        if records and not records[0].body:
+            return records  # so that whoever remembers the earlier ones learns of their erasure
+        for earlier, record in pairwise(records):
+            if problem := flaw(record, earlier.hash):
+                raise DamagedLog(f"{describe(record)} is damaged: {problem}", record.position)
+        return records[1:]
+
+
+def before_step(loader: Streams, run_id: RunId, step: int) -> RunState:
     """The state just before a step started, of the run that made it: a fork shares its first."""
     if type(step) is not int:
         raise InvalidInput(f"a step is a whole number, counted from 0, not {step!r}")

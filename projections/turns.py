@@ -4,12 +4,16 @@ q <stream> <ticket>    a run in the queue; the first has the turn
 t <stream>             the last run that had the turn
 """
 
+from collections.abc import Iterator
+from itertools import groupby
+
 import msgspec
 from msgspec import Struct
 
 from refold.events.ids import RunId, derive
 from refold.events.shared import TurnEnded, TurnQueued
 from refold.events.values import to_foreign
+from refold.projections.index import walk
 from refold.store.interface import Store
 
 decode_queued = msgspec.json.Decoder(TurnQueued, dec_hook=to_foreign).decode
@@ -57,3 +61,9 @@ def read_queue(store: Store, stream: bytes) -> Queue:
     last = store.row(b"t" + stream)
     holder, following, *_ = (*front, None, None)
     return Queue(stream, seq, holder, following, None if last is None else RunId(bytes=last))
+
+
+def all_queues(store: Store) -> Iterator[tuple[bytes, dict[int, TurnQueued]]]:
+    """The stream of each queue that is not empty, with its turns by ticket, in order."""
+    for stream, rows in groupby(walk(store, b"q", b"r"), lambda row: row[0][1:17]):
+        yield stream, {int.from_bytes(key[17:]): decode_queued(row) for key, row in rows}
