@@ -141,9 +141,11 @@ def run_page(
         window = _window(wanted, ROWS, len(sound))
         events = {"window": window, "timeline": sound}
         return "damaged", {"run_id": run_id, "problem": str(error), "section": events}
-    tabs = TABS
+    tabs, lineage = TABS, None
     if any(name == PROMPT_NAME for name, _ in run.summary.prompts):
         tabs = {"overview": TABS["overview"], "lineage": ("Lineage", Sections.lineage)} | TABS
+        with suppress(RefoldError):  # its own section says what is wrong
+            lineage = lineage_of(log, run_id)
     titles = {name: title for name, (title, _) in tabs.items()}
     if wanted is not None and wanted.tab not in titles:
         raise NotFound(f"a run's page has no section {wanted.tab!r}")
@@ -154,7 +156,7 @@ def run_page(
         except RefoldError as error:  # such as damage in an earlier turn, which only some need
             shown[name] = {"problem": str(error)}
     values = {"run": run, "titles": titles, "sections": shown, "pending": list(run.pending())}
-    return "run", {"run_id": run_id, **values}
+    return "run", {"run_id": run_id, "lineage": lineage, **values}
 
 
 def _sound_records(log: Log, run_id: RunId, error: RefoldError) -> Timeline:

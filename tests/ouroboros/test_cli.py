@@ -27,7 +27,11 @@ def spec(folder, *more, task="Write it", **streams):
     return subprocess.Popen(
         [sys.executable, "-c", PROGRAM, *arguments, "--check", "grep -q right out.txt", *more],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "REFOLD_LOG": "a.log"},
+        env={
+            **os.environ,
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "REFOLD_LOG": f"{folder}.log",
+        },
         stdout=subprocess.PIPE,
         text=True,
         **{"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE} | streams,
@@ -50,9 +54,9 @@ def test_a_loop_that_waits_is_resumed_and_interviewed_at_a_terminal(tmp_path):
     os.close(ours)
     assert b"resuming run" in screen and b"2. Blue" in screen and b"FAIL" in screen
     run = screen.split()[2].decode()
-    shown = refold("lineage", run, "--log", tmp_path / "a.log").out
+    shown = refold("lineage", run, "--log", f"{tmp_path}.log").out
     assert "Which colour? → Blue" in shown and shown.endswith("verified in generation 1\n")
-    (lineage,) = refold("lineage", run, "--log", tmp_path / "a.log", "--json").objects
+    (lineage,) = refold("lineage", run, "--log", f"{tmp_path}.log", "--json").objects
     assert (lineage["passed"], lineage["best"]) == (True, 1)
 
 
@@ -61,13 +65,15 @@ def test_anything_but_a_pass_exits_with_1(tmp_path):
     assert ("not verified (max evol" in process.communicate()[1], process.returncode) == (True, 1)
 
 
-def test_a_seed_with_checks_is_taken_only_from_outside_the_workers_folder(tmp_path):
+def test_a_seed_or_a_log_with_checks_is_taken_only_from_outside_the_workers_folder(tmp_path):
     (folder := tmp_path / "work").mkdir()
     text = 'goal = "G"\n[[acceptance_criteria]]\ndescription = "A"\nverify_command = "true"'
     (folder / "seed.toml").write_text(text)
     inside = spec(folder, task="--seed=seed.toml")
     assert ("could read the checks" in inside.communicate()[1], inside.returncode) == (True, 2)
     (folder / "seed.toml").rename(tmp_path / "seed.toml")
+    logged = spec(folder, "--log", "a.log", task="--seed=../seed.toml")
+    assert ("give a --log outside" in logged.communicate()[1], logged.returncode) == (True, 2)
     outside = spec(folder, task="--seed=../seed.toml")
     assert (outside.communicate()[0], outside.returncode) == ("Done.\n", 0)
 

@@ -23,6 +23,7 @@ from refold.ouroboros import Criterion, Lineage, Ouroboros, Seed, lineage_of, lo
 from refold.ouroboros.seed import digest, split_command
 from refold.projections.results import RunResult
 from refold.projections.state import PendingItem
+from refold.store.opening import printable
 
 REFRESH_SECONDS = 0.5
 
@@ -77,8 +78,10 @@ def command(
         **options,
     )
     loop.beginning(request)  # so that a bad request leaves no log behind
-    if isinstance(request, Seed) and seed_path and loop.terms.worker_has_tools:
-        _keep_hidden(request, Path(seed_path))
+    seeded = request.acceptance_criteria if isinstance(request, Seed) else ()
+    if loop.terms.worker_has_tools and any(each.is_checked for each in (*criteria, *seeded)):
+        _keep_hidden(seed_path, "move it out of this folder")
+        _keep_hidden(location, "give a --log outside this folder, such as ../agent.log")
     with Runtime(location, close_timeout=CLOSE_SECONDS) as runtime:
         earlier = runtime.log.runs(agent=loop.name, newest_first=True, limit=1)
         unfinished = [run.run_id for run in earlier if run.status in ("running", "waiting")]
@@ -96,13 +99,10 @@ def _criterion(line: str) -> Criterion:
     return replace(Criterion(description, timeout_seconds=600), verify_command=arguments)
 
 
-def _keep_hidden(seed: Seed, path: Path) -> None:
+def _keep_hidden(place: str | None, advice: str) -> None:
     """A worker that looks round its folder would read the checks, and could rewrite them."""
-    checked = any(each.is_checked for each in seed.acceptance_criteria)
-    if checked and path.resolve().is_relative_to(Path.cwd()):
-        raise InvalidInput(
-            f"the worker could read the checks in {path}: move it out of this folder"
-        )
+    if place and "://" not in place and Path(place).resolve().is_relative_to(Path.cwd()):
+        raise InvalidInput(f"the worker could read the checks in {printable(place)}: {advice}")
 
 
 def _attend(runtime: Runtime, handle: RunHandle) -> tuple[RunResult, Lineage]:

@@ -28,7 +28,8 @@ def test_a_loops_page_shows_each_generation_and_no_other_run_has_a_lineage(rt, t
     page = standalone_page(rt.log, run_id)
     section = page.partition('<section id="lineage"')[2].partition("</section>")[0]
     assert "<b>warmly" not in section and "<i>" not in section
-    for said in ("Not verified", "Generation 1", GOAL, "Be <i>kind</i>.", "not met", "Not now."):
+    assert "Not verified" in page.partition('<nav class="tabs"')[0]
+    for said in ("Generation 1", GOAL, "Be <i>kind</i>.", "not met", "Not now."):
         assert said in unescape(section)
     work = lineage_of(rt.log, run_id).generations[0].execution.run_id
     assert str(work) in section and 'id="lineage"' not in standalone_page(rt.log, work)

@@ -112,7 +112,7 @@ def test_paging_reaches_every_run_pending_item_and_step_once(rt, monkeypatch):
 
     with viewing(rt.log) as origin:
         runs = list(walk("?status=waiting", "Older", 'id="open-(.*?)"'))
-        items = list(walk("pending", "Newer", "refold approve (.*?)<"))
+        items = list(walk("pending", "Newer", "refold approve (.*?) "))
         steps = list(walk("run?id=long", "Next", r'class="cut">Step (\d+)'))
         requests = list(walk("run?id=long&tab=requests", "Next", r"given in step (\d+)"))
     assert runs == [str(result.run_id) for result in reversed(results)]
