@@ -5,11 +5,11 @@ an awaitable twin whose name starts with `a`. `progress` is told how much is don
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import datetime
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import UNSET, UnsetType
 
@@ -18,6 +18,7 @@ from refold.actors.audit.bundles import BundleVerdict
 from refold.actors.audit.comparing import RunDiff, compare
 from refold.actors.audit.erasing import Before, Chosen, Eraser, Erasure, OfAccount, OfRun, OfThread
 from refold.actors.audit.findings import Divergence, Replay, Replays
+from refold.actors.audit.places import check_outside_logs
 from refold.actors.audit.rehearsal import Today, rehearse, rehearse_log
 from refold.actors.audit.replaying import Chain, replay_log, replay_run
 from refold.actors.audit.signing import BadSignature, load_key, read_anchor, write_anchor
@@ -25,9 +26,12 @@ from refold.actors.inputs import check_name
 from refold.agents.agent import Agent
 from refold.events.errors import InvalidInput
 from refold.events.ids import RunId
-from refold.projections.loading import Loader, is_erased
-from refold.projections.log import Log, RunName, open_log
+from refold.projections.arguments import check_type
+from refold.projections.loading import Loader, Streams
+from refold.projections.log import Log, RunName, open_log, reader_of
+from refold.projections.reader import Reader
 from refold.projections.state import micros
+from refold.projections.threads import awaitable, in_thread
 from refold.store import anchors, copying
 from refold.store.interface import DamagedLog
 from refold.store.opening import Location
@@ -65,7 +69,6 @@ __all__ = [
     "verify_bundle",
 ]
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 _ERASE_TAKES = "erase takes one of a thread, a run, a time and an account"
 
@@ -82,8 +85,8 @@ def verify(
         trusted = read_anchor(anchor, key)
     except BadSignature as error:
         return Verdict(False, 0, 0, problem=str(error))
-    with _opened(log, whole="verify") as opened:
-        return verify_store(opened._store, progress, anchor=trusted)
+    with _opened(log, whole="verify") as reader:
+        return verify_store(reader.store, progress, anchor=trusted)
 
 
 def anchor(
@@ -91,8 +94,8 @@ def anchor(
 ) -> str:
     """A line of JSON that pins the log as it is now. Keep it where the log's writers cannot."""
     signer = None if key is None else load_key(key, private=True)
-    with _opened(log, whole="an anchor") as opened:
-        return write_anchor(anchors.anchor(opened._store, progress), signer)
+    with _opened(log, whole="an anchor") as reader:
+        return write_anchor(anchors.anchor(reader.store, progress), signer)
 
 
 def replay(
@@ -106,10 +109,9 @@ def replay(
 
     Given an agent, do that under today's code, sub-agents included. Its hooks get `deps`.
     """
-    if agent is not None:
-        return _block(areplay(source, run_id, agent=agent, deps=deps))
-    with _run_in(source, run_id, children=False) as (loader, known):
-        return replay_run(Chain(loader), known)
+    if agent is None:
+        return _replay(source, run_id)
+    return _block(_rehearse(source, run_id, agent, deps))
 
 
 async def areplay(
@@ -120,10 +122,21 @@ async def areplay(
     deps: Any = None,
 ) -> Replay:
     if agent is None:
-        return await asyncio.to_thread(replay, source, run_id)
+        return await in_thread(_replay, source, run_id)
+    return await _rehearse(source, run_id, agent, deps)
+
+
+def _replay(source: Log | Location | bytes, run_id: RunName | None) -> Replay:
+    with _run_in(source, run_id, children=False) as (loader, known):
+        return replay_run(Chain(loader), known)
+
+
+async def _rehearse(
+    source: Log | Location | bytes, run_id: RunName | None, agent: Agent, deps: Any
+) -> Replay:
     with ExitStack() as stack:
         finding = _run_in(source, run_id, children=True)
-        loader, known = await asyncio.to_thread(stack.enter_context, finding)
+        loader, known = await in_thread(stack.enter_context, finding)
         return await rehearse(Today(Chain(loader), agent, deps), known)
 
 
@@ -135,10 +148,9 @@ def replay_all(
     progress: Progress | None = None,
 ) -> Replays:
     """Replay every run or, under today's code, every run of an agent and of its family."""
-    if agent is not None:
-        return _block(areplay_all(log, agent=agent, deps=deps, progress=progress))
-    with _opened(log, whole="replaying every run") as opened:
-        return replay_log(Loader(opened._store), progress)
+    if agent is None:
+        return _replay_all(log, progress)
+    return _block(_rehearse_all(log, agent, deps, progress))
 
 
 async def areplay_all(
@@ -149,16 +161,28 @@ async def areplay_all(
     progress: Progress | None = None,
 ) -> Replays:
     if agent is None:
-        return await asyncio.to_thread(replay_all, log, progress=progress)
+        return await in_thread(_replay_all, log, progress)
+    return await _rehearse_all(log, agent, deps, progress)
+
+
+def _replay_all(log: Log | Location, progress: Progress | None) -> Replays:
+    with _opened(log, whole="replaying every run") as reader:
+        return replay_log(Loader(reader.store), progress)
+
+
+async def _rehearse_all(
+    log: Log | Location, agent: Agent, deps: Any, progress: Progress | None
+) -> Replays:
     with ExitStack() as stack:
-        opened = await asyncio.to_thread(stack.enter_context, _opened(log, "replaying every run"))
-        return await rehearse_log(Today(Chain(Loader(opened._store)), agent, deps), progress)
+        reader = await in_thread(stack.enter_context, _opened(log, "replaying every run"))
+        today = Today(Chain(Loader(reader.store)), agent, deps)
+        return await rehearse_log(today, reader.store, progress)
 
 
 def diff(log: Log | Location, a: RunName, b: RunName) -> RunDiff:
     """Where two runs differ in what the model was told, answered and called."""
-    with _opened(log) as opened:
-        return compare(opened._loader, _known(opened, a), _known(opened, b))
+    with _opened(log) as reader:
+        return compare(reader.loader, _known(reader, a), _known(reader, b))
 
 
 def export_bundle(
@@ -174,15 +198,16 @@ def export_bundle(
     With `history` it also holds what a replay needs: the thread's earlier turns, the part of its
     source that a fork shares, and the runs of sub-agents.
     """
-    with _opened(log) as opened:
-        known = _known(opened, run_id)
-        return bundles.export(opened._loader, known, history, read_anchor(anchor), progress)
+    with _opened(log) as reader:
+        known = _known(reader, run_id)
+        return bundles.export(reader.loader, known, history, read_anchor(anchor), progress)
 
 
 def verify_bundle(
     bundle: bytes, *, anchor: bytes | str | None = None, key: bytes | None = None
 ) -> BundleVerdict:
     """Check a bundle's proofs, and that its replay record follows from its events."""
+    check_type("bundle", bundle, bytes, "the bytes of a bundle")
     try:
         return bundles.examine(bundle, read_anchor(anchor, key))[0]
     except BadSignature as error:
@@ -209,18 +234,18 @@ def erase(
         raise InvalidInput('erase takes no None: leave it out, or give account="" for no account')
     if sum(each is not UNSET for each in (thread, run_id, before)) > 1:
         raise InvalidInput(_ERASE_TAKES)
-    with _opened(log) as opened:
-        wanted = _wanted(thread, _whose(opened, account), run_id, before, account is not UNSET)
-        eraser = Eraser(opened._store, wanted, progress, force)
+    with _opened(log) as reader:
+        wanted = _wanted(thread, _whose(reader, account), run_id, before, account is not UNSET)
+        eraser = Eraser(reader.store, wanted, progress, force)
         return eraser.preview() if dry_run else eraser.erase()
 
 
-def _whose(log: Log, account: str | UnsetType) -> str | None:
+def _whose(reader: Reader, account: str | UnsetType) -> str | None:
     if account is UNSET:
-        return log._account
+        return reader.account
     if account != "":
         check_name("an account", account)
-    if log._account not in (None, account):
+    if reader.account not in (None, account):
         raise InvalidInput(f"this log cannot be read as the account {account!r}")
     return account
 
@@ -238,8 +263,7 @@ def _wanted(
     if run_id is not UNSET:
         return OfRun(RunId.of(run_id, account or None), account)
     if before is not UNSET:
-        if not isinstance(before, datetime):
-            raise InvalidInput(f"`before` is a datetime, not {before!r}")
+        check_type("before", before, datetime, "a datetime")
         return Before(micros(before), account)
     if account and account_named:
         return OfAccount(account)
@@ -248,8 +272,9 @@ def _wanted(
 
 def backup(log: Log | Location, target: Location, *, progress: Progress | None = None) -> int:
     """Copy a log to a new place, and return its number of records. To restore it, open the copy."""
-    with _opened(log, whole="a backup") as opened:
-        return copying.backup(opened._store, target, progress)
+    check_outside_logs(target)
+    with _opened(log, whole="a backup") as reader:
+        return copying.backup(reader.store, target, progress)
 
 
 def copy(log: Log | Location, target: Location, *, progress: Progress | None = None) -> int:
@@ -257,26 +282,19 @@ def copy(log: Log | Location, target: Location, *, progress: Progress | None = N
 
     Unlike a backup, it finishes only once no runtime has the source open.
     """
-    with _opened(log, whole="a copy") as opened:
-        return copying.copy(opened._store, target, progress)
+    check_outside_logs(target)
+    with _opened(log, whole="a copy") as reader:
+        return copying.copy(reader.store, target, progress)
 
 
-def _awaitable(function: Callable[_P, _T]) -> Callable[_P, Awaitable[_T]]:
-    async def in_thread(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return await asyncio.to_thread(function, *args, **kwargs)
-
-    in_thread.__doc__ = function.__doc__
-    return in_thread
-
-
-averify = _awaitable(verify)
-aanchor = _awaitable(anchor)
-adiff = _awaitable(diff)
-aexport_bundle = _awaitable(export_bundle)
-averify_bundle = _awaitable(verify_bundle)
-aerase = _awaitable(erase)
-abackup = _awaitable(backup)
-acopy = _awaitable(copy)
+averify = awaitable(verify)
+aanchor = awaitable(anchor)
+adiff = awaitable(diff)
+aexport_bundle = awaitable(export_bundle)
+averify_bundle = awaitable(verify_bundle)
+aerase = awaitable(erase)
+abackup = awaitable(backup)
+acopy = awaitable(copy)
 
 
 def _block(work: Coroutine[Any, Any, _T]) -> _T:
@@ -287,36 +305,35 @@ def _block(work: Coroutine[Any, Any, _T]) -> _T:
 
 
 @contextmanager
-def _opened(log: Log | Location, whole: str | None = None) -> Iterator[Log]:
+def _opened(log: Log | Location, whole: str | None = None) -> Iterator[Reader]:
     with nullcontext(log) if isinstance(log, Log) else open_log(log) as opened:
+        reader = reader_of(opened)
         if whole is not None:
-            opened._need_whole_log(whole)
-        yield opened
+            reader.need_whole_log(whole)
+        yield reader
 
 
-def _known(log: Log, name: RunName) -> RunId:
+def _known(reader: Reader, name: RunName) -> RunId:
     """An erased run is no longer listed, and whoever reads it is told so."""
-    run_id = RunId.of(name, log._account)
-    if not is_erased(log._store, run_id.bytes):
-        log.run(run_id)
-    return run_id
+    run_id = reader.id_of(name)
+    return run_id if reader.was_erased(run_id.bytes) else reader.summary(run_id).run_id
 
 
 @contextmanager
 def _run_in(
     source: Log | Location | bytes, name: RunName | None, *, children: bool
-) -> Iterator[tuple[Loader, RunId]]:
+) -> Iterator[tuple[Streams, RunId]]:
     if not isinstance(source, bytes):
         if name is None:
             raise InvalidInput("name the run to replay: only a bundle says which it is")
-        with _opened(source) as opened:
-            yield Loader(opened._store), _known(opened, name)
+        with _opened(source) as reader:
+            yield Loader(reader.store), _known(reader, name)
         return
     if name is not None:
         raise InvalidInput("a bundle names its run, so it takes no run id")
-    verdict, reader = bundles.examine(source, None)
+    verdict, bundled = bundles.examine(source, None)
     if not verdict.ok:
         raise DamagedLog(f"the bundle does not verify: {verdict.problem}")
-    if reader.lacks(verdict.run_id, children=children):
+    if bundled.lacks(verdict.run_id, children=children):
         raise InvalidInput("replaying this run needs other runs too: export it with its history")
-    yield reader, verdict.run_id
+    yield bundled, verdict.run_id

@@ -11,7 +11,7 @@ from refold.events import run as ev
 from refold.events.errors import MissingExtra
 from refold.events.ids import RunId
 from refold.projections.loading import fold_run
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.projections.state import RunState
 
 try:
@@ -139,12 +139,12 @@ def _make_current(span: trace.Span) -> None:
 
 def _records(log: Log, name: UUID | str) -> Iterator[_Record]:
     """The records of a run and its descendants in the log's order, each with the state after it."""
-    run_id, timeline = log._timeline(name)
+    run_id, timeline = reader_of(log).timeline(name)
 
     def own() -> Iterator[_Record]:
         state = None
         for record, events in timeline:
-            state = fold_run(run_id, [(record, events)], log._loader, state)
+            state = fold_run(run_id, [(record, events)], reader_of(log).loader, state)
             yield record.position, state, events, record.time
 
     children = (e.run_id for _, events in timeline for e in events if type(e) is ev.ChildStarted)

@@ -53,7 +53,17 @@ from refold.projections.views.reading import View
 from refold.projections.views.rows import Row, Rows
 from refold.projections.views.selecting import Origin
 from refold.projections.views.subscription import Notice, Subscription, SubscriptionBusy
-from refold.projections.views.upkeep import ViewStatus, check, drop, rebuild, view_status
+from refold.projections.views.upkeep import (
+    ViewStatus,
+    acheck,
+    adrop,
+    arebuild,
+    aview_status,
+    check,
+    drop,
+    rebuild,
+    view_status,
+)
 
 __all__ = [
     "ApprovalExpired",
@@ -116,6 +126,10 @@ __all__ = [
     "TurnQueued",
     "View",
     "ViewStatus",
+    "acheck",
+    "adrop",
+    "arebuild",
+    "aview_status",
     "check",
     "drop",
     "projection",

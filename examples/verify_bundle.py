@@ -3,8 +3,8 @@
     python verify_bundle.py BUNDLE [ANCHOR]
 
 It follows `docs/log-format.md` and the bundle section of `docs/audit.md`, and shares no code with
-refold. It proves the events. It does not derive the replay record from them, nor check an anchor's
-signature: `refold verify` does both. Exit status: 0 sound, 1 not.
+refold. It proves the events, and says what it leaves to `refold verify`.
+Exit status: 0 sound, 1 not.
 """
 
 import json
@@ -92,6 +92,8 @@ def main(bundle_path, anchor_path=None):
         print(f"FAILED: {ascii(error)[:500]}")
         return 1
     print(f"ok: {len(events)} events of run {UUID(bundle['run_id'])}")
+    print("Not checked: that the bundle's replay record follows from these events, that its other")
+    print("streams belong to this run, and the anchor's signature. `refold verify` checks those.")
     if anchor_path is None:
         print("Without an anchor, this shows only that the bundle agrees with itself.")
     return 0

@@ -8,7 +8,17 @@ from typing import get_args
 from msgspec import Struct
 
 from refold.events.errors import InvalidInput
-from refold.projections.index import decode_item, decode_summary, facet, item_place, stamp, walk
+from refold.events.ids import RunId
+from refold.projections.arguments import check_type
+from refold.projections.index import (
+    decode_item,
+    decode_summary,
+    facet,
+    item_place,
+    stamp,
+    summary_key,
+    walk,
+)
 from refold.projections.state import PendingItem, RunSummary, Status, micros
 from refold.store.interface import Store
 
@@ -28,6 +38,15 @@ class RunFilter(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.status not in (None, *get_args(Status)):
             raise InvalidInput(f"a status is one of: {', '.join(get_args(Status))}")
+        for name in ("thread", "agent", "tool"):
+            check_type(name, getattr(self, name), str | None, "a name")
+        for name in ("since", "until"):
+            check_type(name, getattr(self, name), datetime | None, "a datetime")
+        match self.prompt:
+            case (str(), str()):
+                pass
+            case prompt:
+                check_type("prompt", prompt, str | None, "a name, or a name and a version")
 
     def facets(self) -> list[bytes]:
         """The lists of the index that a run must be in."""
@@ -78,7 +97,7 @@ def find_runs(
         place = stamp(micros(last.started_at)) + last.run_id.bytes
         low, high = (low, min(high, place)) if reverse else (max(low, place + b"\0"), high)
     for place in listed_in(store, wanted.facets(), low, high, reverse=reverse):
-        if (row := store.row(b"r" + place[-16:])) is not None:
+        if (row := store.row(summary_key(RunId(bytes=place[-16:])))) is not None:
             summary = decode_summary(row)
             # The run may have moved on since its list was read; and accounts never rest on a hash.
             if wanted.status in (None, summary.status) and wanted.account in (

@@ -3,8 +3,9 @@
 Each record's hash covers the one before it, so a stream needs a proof of its last record only.
 """
 
+import json
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 import msgspec
@@ -20,18 +21,18 @@ from refold.events.ids import RunId
 from refold.events.messages import ToolCall
 from refold.events.values import describe
 from refold.projections.history import History
-from refold.projections.loading import Given, Heritage, Loader, timeline_of
+from refold.projections.loading import Given, Heritage, Loader, Streams, timeline_of
 from refold.projections.record.replay_record import record_of
 from refold.projections.state import RunState
 from refold.store.anchors import Anchor, included, prove
 from refold.store.hashes import NO_HASH, body_digest, record_hash
-from refold.store.interface import DamagedLog, Record, Store
+from refold.store.interface import DamagedLog, Record
 from refold.store.paging import Progress
 
 MAX_BUNDLE_BYTES = 256 * 2**20
 MAX_MARKS = 16_000_000
 """Commas and opening brackets. They bound the number of values, and so the memory."""
-Streams = dict[bytes, list[Record]]
+ByStream = dict[bytes, list[Record]]
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -70,31 +71,39 @@ class BundleVerdict(Struct, frozen=True):
     problem: str | None = None
 
 
-def _mentions(records: list[Record]) -> Iterator[tuple[bytes, str, int | None]]:
-    """The streams that a run names, what each is to it, and up to which step it is needed."""
+class _Mention(Struct, frozen=True):
+    """A stream that a run names, and what it is to that run."""
+
+    stream: bytes
+    role: Literal["definition", "earlier", "child"]
+    step: int | None = None
+    """Of a fork's source, the step up to which it is shared."""
+
+
+def _mentions(records: list[Record]) -> Iterator[_Mention]:
     for _, events in timeline_of(records):
         for event in events:
             match event:
                 case ev.RunStarted(definition=digest) | ev.HandedOff(definition=digest):
-                    yield codec.definition_stream(digest), "definition", None
+                    yield _Mention(codec.definition_stream(digest), "definition")
                     if isinstance(event, ev.RunStarted) and (fork := event.fork):
-                        yield codec.definition_stream(fork.definition), "definition", None
-                        yield fork.source.bytes, "earlier", fork.step
+                        yield _Mention(codec.definition_stream(fork.definition), "definition")
+                        yield _Mention(fork.source.bytes, "earlier", fork.step)
                 case ev.TurnBegan(previous) if previous:
-                    yield previous.bytes, "earlier", None
+                    yield _Mention(previous.bytes, "earlier")
                 case ev.ChildStarted(run_id=child):
-                    yield child.bytes, "child", None
+                    yield _Mention(child.bytes, "child")
 
 
-class Bundled(Loader):
+class Bundled(Streams):
     """Reads the streams of a bundle. A run whose past is not among them is folded without it."""
 
-    def __init__(self, streams: Streams) -> None:
-        super().__init__(cast(Store, self))
+    def __init__(self, streams: ByStream) -> None:
+        super().__init__()
         self.streams = streams
 
-    def read(self, stream: bytes, after: int = 0) -> list[Record]:
-        return self.streams.get(stream, [])[after:]
+    def checked(self, stream: bytes) -> list[Record]:
+        return self.streams.get(stream, [])  # they were checked as they were unpacked or read
 
     def heritage(self, previous: RunId) -> Heritage:
         return super().heritage(previous) if previous.bytes in self.streams else (History(), {})
@@ -104,7 +113,7 @@ class Bundled(Loader):
 
     def record(self, run_id: RunId, read: Callable[[bytes], list[Record]]) -> Any:
         """The replay record, as plain data. It asks `read` for the run's outbox deliveries."""
-        timeline = timeline_of(self.read(run_id.bytes))
+        timeline = timeline_of(self.checked(run_id.bytes))
         record = record_of(run_id, timeline, Given(self), lambda id: timeline_of(read(id.bytes)))
         return msgspec.json.decode(_encode(record))
 
@@ -112,28 +121,34 @@ class Bundled(Loader):
         """Whether a replay of the run would need a stream that is not here."""
         wanted = ("earlier", "child") if children else ("earlier",)
         mentions = _mentions(self.streams[run_id.bytes])
-        return any(role in wanted and name not in self.streams for name, role, _ in mentions)
+        return any(each.role in wanted and each.stream not in self.streams for each in mentions)
 
 
 def _read(loader: Loader, stream: bytes, size: int) -> list[Record]:
     return [record for record in loader.checked(stream) if record.position <= size]
 
 
-def _gather(loader: Loader, run_id: RunId, size: int, history: bool) -> Streams:
-    streams: Streams = {}
-    wanted: list[tuple[bytes, str, int | None]] = [(run_id.bytes, "child", None)]
-    for stream, role, step in wanted:
-        if stream in streams:
+def _up_to_step(records: list[Record], step: int) -> list[Record]:
+    for number, (_, events) in enumerate(timeline_of(records), 1):
+        if any(type(event) is ev.StepStarted and event.step == step for event in events):
+            return records[:number]
+    return records
+
+
+def _gather(read: Callable[[bytes], list[Record]], run_id: RunId, *, history: bool) -> ByStream:
+    """A run and its definitions and, with `history`, all that a replay of it needs."""
+    streams: ByStream = {}
+    wanted = [_Mention(run_id.bytes, "child")]
+    for each in wanted:
+        if each.stream in streams:
             continue
-        records = streams[stream] = _read(loader, stream, size)
-        if not records:
-            raise NotFound(f"there is no run {run_id} in the first {size:,} records of the log")
-        for number, (_, events) in enumerate(timeline_of(records) if step is not None else (), 1):
-            if any(type(event) is ev.StepStarted and event.step == step for event in events):
-                del records[number:]
-        # Of an earlier run only its own transcript matters, and not how its sub-agents worked.
-        roles = ("definition", "earlier", role)[: 3 if history else 1]
-        wanted += (mention for mention in _mentions(records) if mention[1] in roles)
+        records = read(each.stream)
+        streams[each.stream] = records if each.step is None else _up_to_step(records, each.step)
+        for found in _mentions(streams[each.stream]):
+            # Of an earlier run only its own transcript matters, and not how its sub-agents worked.
+            needed = found.role == "earlier" or each.role == "child"
+            if found.role == "definition" or (history and needed):
+                wanted.append(found)
     return streams
 
 
@@ -141,7 +156,9 @@ def export(
     loader: Loader, run_id: RunId, history: bool, anchor: Anchor | None, progress: Progress | None
 ) -> bytes:
     size = loader.store.size() if anchor is None else anchor.size
-    streams = _gather(loader, run_id, size, history)
+    streams = _gather(lambda stream: _read(loader, stream, size), run_id, history=history)
+    if not all(streams.values()):
+        raise NotFound(f"there is no run {run_id} in the first {size:,} records of the log")
     record = Bundled(streams).record(
         run_id, lambda delivery: streams.setdefault(delivery, _read(loader, delivery, size))
     )
@@ -181,18 +198,27 @@ def _unpack(stream: _Stream, anchor: Anchor) -> list[Record]:
     return records
 
 
-def _check_shape(streams: Streams) -> None:
+def _check_shape(streams: ByStream) -> None:
     """Refuse what no runtime writes, and what would keep a fold busy for ever."""
     for records in streams.values():
-        for stream, role, _ in _mentions(records):
-            if role != "definition" and stream in streams:
-                gap = streams[stream][0].position - records[0].position
-                if gap == 0 or (gap < 0) != (role == "earlier"):
+        for each in _mentions(records):
+            if each.role != "definition" and each.stream in streams:
+                gap = streams[each.stream][0].position - records[0].position
+                if gap == 0 or (gap < 0) != (each.role == "earlier"):
                     raise DamagedLog("its runs refer to each other out of order")
         for _, events in timeline_of(records):
             for reply in (event for event in events if type(event) is ev.ModelReplied):
                 if sum(type(part) is ToolCall for part in reply.parts) > MAX_CALLS:
                     raise DamagedLog(f"a reply has more than {MAX_CALLS:,} calls")
+
+
+def _canonical(value: Any) -> str:
+    """In JSON 1.0 is 1, as it is in Python, but `true` is not."""
+
+    def number(text: str) -> float:
+        return int(found) if (found := float(text)).is_integer() else found
+
+    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)
 
 
 def examine(data: bytes, trusted: Anchor | None) -> tuple[BundleVerdict, Bundled]:
@@ -210,7 +236,11 @@ def examine(data: bytes, trusted: Anchor | None) -> tuple[BundleVerdict, Bundled
             raise DamagedLog("it repeats a stream, or names another root than the anchor")
         _check_shape(streams)
         reader = Bundled(streams)
-        if (derived := reader.record(run_id, reader.read)) != bundle.record:
+        reached = _gather(reader.checked, run_id, history=True)
+        derived = reader.record(run_id, lambda sent: reached.setdefault(sent, reader.checked(sent)))
+        if strays := streams.keys() - reached.keys():
+            raise DamagedLog(f"the stream {UUID(bytes=min(strays))} is no part of this run")
+        if _canonical(derived) != _canonical(bundle.record):
             field, *_ = first_difference(bundle.record, derived, "record")
             raise DamagedLog(f"{field} does not follow from its events")
     except Exception as error:  # forged events can trip the fold in any way

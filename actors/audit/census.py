@@ -6,9 +6,7 @@ from msgspec import Struct
 
 from refold.events import codec
 from refold.events.ids import RunId
-from refold.events.outbox import DeliveryQueued
-from refold.events.run import RunStarted
-from refold.events.shared import CaseChanged
+from refold.projections.openings import Opening, opening_of
 from refold.store.interface import ERASURES, DamagedLog, Record, Store
 from refold.store.paging import Progress, pages
 
@@ -54,12 +52,12 @@ class Census:
 
     def _enrol(self, record: Record) -> None:
         try:
-            first = codec.decode(record.body)[0]
+            first = opening_of(record)
         except codec.UnreadableRecord as error:
             problem = f"nobody can tell whose record {record.position} is: {error}"
             raise DamagedLog(problem, record.position) from None
         match first:
-            case RunStarted(account=account, thread=thread, parent=parent, fork=fork):
+            case Opening("run_started", account=account, thread=thread, parent=parent, fork=fork):
                 run_id = RunId(bytes=record.stream)
                 group = self.group_of.get(parent.run_id.bytes) if parent else None
                 key = account, thread or run_id
@@ -70,10 +68,12 @@ class Census:
                     source.forks.append(group)
                 elif fork:
                     self.orphans.append(group)
-            case DeliveryQueued(run_id) if group := self.group_of.get(run_id.bytes):
+            case Opening("delivery_queued", run_id=RunId() as run_id) if group := self.group_of.get(
+                run_id.bytes
+            ):
                 group.deliveries.append(record.stream)
                 self.group_of[record.stream] = group
-            case CaseChanged(account=account):
+            case Opening("case_changed", account=account):
                 self.cases.setdefault(account, []).append(record.stream)
 
     def forget(self, groups: Iterable[Group]) -> None:

@@ -6,7 +6,6 @@ Queues of turns hold only ids, so they stay and are emptied. A thread's name can
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
 
 from msgspec import Struct
 
@@ -17,13 +16,13 @@ from refold.events.errors import InvalidInput, NotFound, RefoldError
 from refold.events.ids import RunId
 from refold.events.run import CancelRequested, CaseGranted
 from refold.events.shared import TurnEnded
-from refold.projections.index import item_rows, summary_rows, walk
+from refold.projections.index import item_rows, summary_rows
 from refold.projections.loading import Given, Loader, fold_run, timeline_of
 from refold.projections.outbox import Delivery, delivery_rows, fold_deliveries
 from refold.projections.queries import find_pending
 from refold.projections.results import read_summary
 from refold.projections.state import PendingItem, RunSummary
-from refold.projections.turns import decode_queued, thread_stream, turn_rows
+from refold.projections.turns import all_queues, thread_stream, turn_rows
 from refold.projections.views.layout import erased_view_rows
 from refold.store.interface import Append, Conflict, Held, Store, StoreError
 from refold.store.paging import Progress
@@ -273,11 +272,12 @@ class Eraser:
         """Give up every turn of these runs, at threads and at cases, and end the threads."""
         ends: dict[bytes, list[TurnEnded]] = {}
         appends = []
-        for queue, rows in groupby(walk(self._store, b"q", b"r"), lambda row: row[0][1:17]):
-            line = [(int.from_bytes(key[17:]), decode_queued(row)) for key, row in rows]
-            ends[queue] = [TurnEnded(n, t.run_id, False) for n, t in line if t.run_id in runs]
-            heir = next((turn for _, turn in line if turn.run_id not in runs), None)
-            if line[0][1].run_id in runs and heir is not None:
+        for queue, line in all_queues(self._store):
+            ends[queue] = [
+                TurnEnded(n, t.run_id, False) for n, t in line.items() if t.run_id in runs
+            ]
+            heir = next((turn for turn in line.values() if turn.run_id not in runs), None)
+            if line[min(line)].run_id in runs and heir is not None:
                 appends.append(note(heir.run_id, heir.agent, CaseGranted(), now))
         for group in groups:
             if isinstance(group.name, str):

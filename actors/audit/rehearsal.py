@@ -4,7 +4,6 @@ Replies, results and people's decisions come from the log. Hooks, approval rules
 output types and key reducers are asked again. Nothing else of the user's is ever called.
 """
 
-import asyncio
 from collections.abc import Sequence
 from copy import copy
 from itertools import islice
@@ -39,7 +38,9 @@ from refold.projections.fold import fold, wants_hooks
 from refold.projections.keys import Merge, Scope, StateKey, Trail, with_updates
 from refold.projections.request import next_frame, start_of_step
 from refold.projections.state import Frame, Recorded, RunState
+from refold.projections.threads import in_thread
 from refold.providers.recorded import RECORDING_ENDS
+from refold.store.interface import Store
 from refold.store.paging import Progress
 
 _REVIEW_FIELDS: dict[str, Kind] = {
@@ -99,10 +100,10 @@ async def rehearse(today: Today, run_id: RunId) -> Replay:
     return replay
 
 
-async def rehearse_log(today: Today, progress: Progress | None) -> Replays:
+async def rehearse_log(today: Today, store: Store, progress: Progress | None) -> Replays:
     """Every run that began with one of today's agents."""
-    replays, runs = Replays(), runs_by_thread(today.chain.loader.store, today.agents)
-    while page := await asyncio.to_thread(list, islice(runs, 1024)):
+    replays, runs = Replays(), runs_by_thread(store, today.agents)
+    while page := await in_thread(list, islice(runs, 1024)):
         for run_id, number, total in page:
             replays.add((await _rehearse_alone(today, run_id))[0])
             if progress:
@@ -114,7 +115,7 @@ async def rehearse_log(today: Today, progress: Progress | None) -> Replays:
 
 async def _rehearse_alone(today: Today, run_id: RunId) -> tuple[Replay, list[RunId]]:
     try:
-        walk = await asyncio.to_thread(Walk, today.chain, run_id, today)
+        walk = await in_thread(Walk, today.chain, run_id, today)
         if (name := walk.state.start.agent) not in today.agents and not walk.state.start.parent:
             known = ", ".join(map(repr, today.agents))
             raise InvalidInput(f"run {run_id} is of the agent {name!r}, and the code has {known}")

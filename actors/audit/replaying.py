@@ -22,6 +22,7 @@ from refold.projections.loading import (
     Heritage,
     Loader,
     RunErased,
+    Streams,
     bequest,
     timeline_of,
 )
@@ -109,7 +110,7 @@ def step_of(state: RunState, event: ev.Event) -> int:
 class Chain:
     """Sources that pass each run's heritage to the next, so that a thread is folded once."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Streams) -> None:
         self.loader = loader
         self.definition, self.prefix = loader.definition, loader.prefix
         self._last: RunState | None = None

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from refold.actors.audit.documents import VERSION, Count, Hash, read_document
 from refold.events.errors import InvalidInput, MissingExtra, RefoldError
+from refold.projections.arguments import check_type
 from refold.store.anchors import Anchor
 
 MAX_ANCHOR_BYTES = 65_536
@@ -62,6 +63,7 @@ def read_anchor(text: bytes | str | None, key: bytes | None = None) -> Anchor | 
         if key is not None:
             raise InvalidInput("a key checks the signature of an anchor, so give the anchor too")
         return None
+    check_type("anchor", text, str | bytes, "the text that `anchor` gave")
     if len(text) > MAX_ANCHOR_BYTES:
         raise InvalidInput(f"this is no anchor: it is over the limit of {MAX_ANCHOR_BYTES:,} bytes")
     file = read_document(text, _AnchorFile, "anchor")

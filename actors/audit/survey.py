@@ -6,7 +6,7 @@ from contextlib import closing
 
 from refold.events import codec
 from refold.events.ids import RunId
-from refold.events.run import RunStarted
+from refold.projections.openings import opening_of
 from refold.projections.turns import thread_stream
 from refold.store.interface import ERASURES, Record, Store
 from refold.store.paging import pages
@@ -15,10 +15,10 @@ from refold.store.paging import pages
 def _place(record: Record, agents: Collection[str] | None) -> bytes | None:
     """What a run is grouped by, or None if the stream is known not to be a wanted run."""
     try:
-        first = codec.decode(record.body)[0]
-    except (codec.UnreadableRecord, IndexError):
+        first = opening_of(record)
+    except codec.UnreadableRecord:
         return b""  # whoever reads it will say that it is erased or damaged
-    if type(first) is not RunStarted or (agents is not None and first.agent not in agents):
+    if first.type != "run_started" or (agents is not None and first.agent not in agents):
         return None
     if first.thread is None or first.ticket is None:
         return b""

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from refold.cli.lookup import all_runs, own_state
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.projections.state import RunSummary
 from refold.providers.chat_format import Json
 from refold.providers.recorded import declared_tools
@@ -35,7 +35,7 @@ def conversation_of(log: Log, name: str, runs: Iterable[RunSummary]) -> Conversa
         definition = state.origin.definition
         text, said = definition.prompt.text, state.messages
         if state.start.fork is not None:  # it opens its thread with all that it inherited
-            fork = log._state(state.id, log._loader)
+            fork = reader_of(log).state(state.id)
             said = [*fork.history.head, *fork.history.tail]
             if fork.variant is not None and fork.variant.prompt is not None:
                 text = fork.variant.prompt

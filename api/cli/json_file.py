@@ -54,7 +54,10 @@ class _Scanner:
         held = len(self._text) - self._at
         if held > MAX_CHARACTERS:
             raise self._bad(f"it is over the limit of {MAX_BYTES:,} bytes")
-        more = self._file.read(max(_CHUNK, held))
+        try:
+            more = self._file.read(max(_CHUNK, held))
+        except UnicodeDecodeError as error:
+            raise self._bad(f"the text from here on is not all {error.encoding}") from None
         self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 

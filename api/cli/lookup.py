@@ -16,8 +16,7 @@ from refold.events.errors import InvalidInput, NotFound
 from refold.events.ids import RunId
 from refold.events.values import describe
 from refold.projections.index import PAGE, decode_summary, summary_key, walk
-from refold.projections.loading import Given
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.projections.state import RunState, RunSummary
 
 
@@ -32,7 +31,7 @@ def find_run(log: Log, name: str) -> RunId:
         return log.run(name).run_id
     found = list(islice(_starting_with(log, name), 4))
     if not found:
-        hint = "" if log._account else " (a name given under an account needs --account)"
+        hint = "" if reader_of(log).account else " (a name given under an account needs --account)"
         raise NotFound(f"there is no run {name!r}{'' if _digits(name) else hint}")
     if len(found) > 1:
         some = ", ".join(map(str, found[:3])) + (", …" if found[3:] else "")
@@ -48,9 +47,9 @@ def _digits(prefix: str) -> str:
 def _starting_with(log: Log, prefix: str) -> Iterator[RunId]:
     if digits := _digits(prefix):
         first, last = (summary_key(RunId(digits.ljust(32, fill))) for fill in "0f")
-        for _, row in walk(log._store, first, last + b"\0"):
+        for _, row in walk(reader_of(log).store, first, last + b"\0"):
             summary = decode_summary(row)
-            if log._account in (None, summary.account):
+            if reader_of(log).account in (None, summary.account):
                 yield summary.run_id
 
 
@@ -64,8 +63,7 @@ def all_runs(log: Log, *, limit: int | None = None, **filters: Any) -> Iterator[
 
 
 def own_state(log: Log, run_id: RunId) -> RunState:
-    """A run's state without what it inherits from its thread, which is much quicker to fold."""
-    return log._state(run_id, Given(log._loader))
+    return reader_of(log).own_state(run_id)
 
 
 def load_module(name: str) -> ModuleType:

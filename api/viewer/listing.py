@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from refold.actors.audit.comparing import compare
 from refold.events.ids import RunId
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.projections.state import PendingItem, Status
 from refold.viewer.reading import Window, read_run
 
@@ -69,7 +69,7 @@ def pending_page(log: Log, place: Place) -> dict[str, Any]:
 
 def comparison_page(log: Log, a: RunId, b: RunId, page: int) -> dict[str, Any]:
     runs = read_run(log, a), read_run(log, b)
-    diff = compare(log._loader, a, b)
+    diff = compare(reader_of(log).loader, a, b)
     differences: dict[int | None, list[Any]] = {}
     for difference in diff.differences:
         differences.setdefault(difference.step, []).append(difference)

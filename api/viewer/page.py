@@ -12,7 +12,7 @@ from refold.events.ids import RunId
 from refold.ouroboros.lineage import PROMPT_NAME, lineage_of
 from refold.projections.builtin import BUILTIN_KEYS
 from refold.projections.loading import RunErased, Timeline, timeline_of
-from refold.projections.log import Log, RunName
+from refold.projections.log import Log, RunName, reader_of
 from refold.store.interface import DamagedLog
 from refold.viewer import requests, states
 from refold.viewer.drawing import draw
@@ -163,11 +163,13 @@ def _sound_records(log: Log, run_id: RunId, error: RefoldError) -> Timeline:
     if isinstance(error, DamagedLog) and (bad := error.position) is not None:
         with suppress(RefoldError):
             log.run(run_id)  # it is this account's
-            return timeline_of([r for r in log._store.read(run_id.bytes) if r.position < bad])
+            return timeline_of(
+                [r for r in reader_of(log).store.read(run_id.bytes) if r.position < bad]
+            )
     return []
 
 
 def standalone_page(log: Log, run_id: RunName) -> str:
     """A run's page as one file that needs no server and loads nothing."""
-    template, values = run_page(log, RunId.of(run_id, log._account))
+    template, values = run_page(log, reader_of(log).id_of(run_id))
     return render(template, **values, site=None)

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from refold.events.errors import NotFound, RefoldError
 from refold.events.ids import RunId
-from refold.projections.loading import Given, RunErased, Timeline, is_erased, timeline_of
-from refold.projections.log import Log
+from refold.projections.loading import Given, RunErased, Timeline, timeline_of
+from refold.projections.log import Log, reader_of
 from refold.projections.state import PendingItem, RunState, RunSummary
 from refold.projections.trace import Trace, trace_of
 
@@ -86,12 +86,11 @@ def read_run(log: Log, run_id: RunId) -> Run:
     try:
         summary = log.run(run_id)
     except NotFound:
-        # Erasure leaves no account's name, so only a reader of the whole log learns of it.
-        if log._account is None and is_erased(log._store, run_id.bytes):
+        if reader_of(log).was_erased(run_id.bytes):
             raise RunErased(f"run {run_id} was erased") from None
         raise
-    timeline = timeline_of(log._loader.checked(run_id.bytes))
-    return Run(log, summary, timeline, trace_of(run_id, timeline, Given(log._loader)))
+    timeline = timeline_of(reader_of(log).loader.checked(run_id.bytes))
+    return Run(log, summary, timeline, trace_of(run_id, timeline, Given(reader_of(log).loader)))
 
 
 def shared_start(one: Sequence[T], other: Sequence[T]) -> int:

@@ -9,6 +9,7 @@ from refold.events.messages import Message
 from refold.events.requests import Request
 from refold.events.run import StepStarted
 from refold.projections.loading import unfold
+from refold.projections.log import reader_of
 from refold.projections.state import Frame
 from refold.viewer.reading import Run, shared_start
 from refold.viewer.rendering import compact
@@ -42,7 +43,7 @@ def additions(run: Run) -> Iterator[Addition]:
     first_in: dict[tuple[str, str], int] = {}
     frame, sources = None, dict[str, int]()
     history, told = None, list[Message]()
-    for _, event, state in unfold(run.id, run.timeline, run.log._loader):
+    for _, event, state in unfold(run.id, run.timeline, reader_of(run.log).loader):
         if type(event) is not StepStarted or state.step is None:
             continue
         parts = parts_of(state.step.frame)

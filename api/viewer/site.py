@@ -14,7 +14,7 @@ from starlette.routing import Route
 from refold.events.errors import InvalidInput, NotFound, RefoldError
 from refold.events.ids import RunId
 from refold.events.values import describe
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.viewer import listing
 from refold.viewer.page import Wanted, run_page
 from refold.viewer.reading import read_run
@@ -37,8 +37,8 @@ def _parsed(query: QueryParams, kind: type[T]) -> T:
 class Site:
     def __init__(self, log: Log, keys: Keys, find: Finder) -> None:
         self._log, self._keys, self._find = log, keys, find
-        self.account = log._account
-        self.verifier = Verifier(log._store)
+        self.account = reader_of(log).account
+        self.verifier = Verifier(reader_of(log).store)
 
     def application(self) -> Starlette:
         pages = {

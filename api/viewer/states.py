@@ -10,6 +10,7 @@ from refold.events.errors import InvalidInput
 from refold.projections.builtin import BUILTIN_KEYS, DerivedKey, read_key
 from refold.projections.keys import StateKey, Trail
 from refold.projections.loading import fold_run
+from refold.projections.log import reader_of
 from refold.projections.state import RunState
 from refold.viewer.reading import Run, shared_start
 from refold.viewer.rendering import compact, pretty
@@ -33,7 +34,7 @@ def caption(run: Run, index: int) -> str:
 
 def keys_at(run: Run, keys: Keys, index: int) -> list[Shown]:
     """The keys just after one of the run's records. Users' keys come first."""
-    loader, before = run.log._loader, {}
+    loader, before = reader_of(run.log).loader, {}
     state = fold_run(run.id, run.timeline[:index], loader) if index else None
     if state is not None:
         before = {name: _show(state, name, keys).lines for name in _names(state, keys)}
@@ -48,7 +49,7 @@ def edits(run: Run) -> Iterator[list[Edit]]:
     """For each record, what it changes: whole values would grow with the square of the run."""
     state, lines, trails = None, dict[str, list[str]](), dict[str, Trail | None]()
     for entry in run.timeline:
-        state = fold_run(run.id, [entry], run.log._loader, state)
+        state = fold_run(run.id, [entry], reader_of(run.log).loader, state)
         made: list[Edit] = []
         for name in _names(state, BUILTIN_KEYS):
             key, trail, old = BUILTIN_KEYS.get(name), state.trails.get(name), lines.get(name, [])

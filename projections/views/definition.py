@@ -25,7 +25,7 @@ class ProjectionFailed(RefoldError):
         self.name, self.position, self.cause = name, position, cause
 
 
-def check_name(what: str, name: object) -> None:
+def check_view_name(what: str, name: object) -> None:
     if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
         raise InvalidInput(f"{what}'s name is 1 to {MAX_NAME} printable characters, not {name!r}")
 
@@ -43,7 +43,7 @@ class Projection(Generic[V]):
         value: Any,
         per: Per,
     ) -> None:
-        check_name("a projection", name)
+        check_view_name("a projection", name)
         if name in BUILT_IN or ":" in name:
             raise InvalidInput(f"{name!r} is the name of a built-in view, or holds a colon")
         if type(version) is not int or not 0 < version < 2**63:

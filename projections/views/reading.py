@@ -4,7 +4,6 @@ A reader never writes. It reads the checkpoint before and after, and if a worker
 between it reads again; once the worker has passed the reader's position, nothing is left to fold.
 """
 
-import asyncio
 import threading
 import time
 from bisect import bisect_left
@@ -17,11 +16,13 @@ from weakref import WeakKeyDictionary
 
 from refold.events.errors import InvalidInput
 from refold.events.ids import RunId
+from refold.projections.arguments import check_count, check_type
 from refold.projections.index import walk
 from refold.projections.loading import Loader
-from refold.projections.log import Log
+from refold.projections.log import Log, reader_of
 from refold.projections.results import read_summary
 from refold.projections.state import micros
+from refold.projections.threads import in_thread
 from refold.projections.views.definition import Projection, ProjectionFailed
 from refold.projections.views.folding import BATCH_SECONDS, Folder
 from refold.projections.views.layout import Changes, Standing
@@ -146,7 +147,8 @@ class View(Generic[V]):
     ) -> None:
         if not (isinstance(log, Log) and isinstance(projection, Projection)):
             raise InvalidInput("a view takes a log, such as `rt.log`, and a projection")
-        loader, account = log._loader, log._account
+        reader = reader_of(log)
+        loader, account = reader.loader, reader.account
         name, per = projection.name, projection.per
         if per == "log" and account is not None:
             raise InvalidInput(f"{name!r} covers all accounts, so it needs the whole log")
@@ -188,8 +190,8 @@ class View(Generic[V]):
     ) -> list[Row[V]]:
         """The rows whose keys have a prefix and lie from `start` up to `stop`, by key within each
         account, thread or run. For the next page, pass the last row as `after`."""
-        if limit is not None and (type(limit) is not int or limit < 0):
-            raise InvalidInput(f"a limit is a whole number from 0, not {limit!r}")
+        check_count("limit", limit)
+        check_type("after", after, Row | None, "the last row of the page before")
         width = PARTITION_BYTES[self._projection.per]
         low = max(key_bytes(prefix), key_bytes(start or ""))
         high = min(key_bytes(prefix) + _END, _END if stop is None else key_bytes(stop))
@@ -217,10 +219,10 @@ class View(Generic[V]):
         return [self._projection.codec.row(tail, stored) for tail, stored in page]
 
     async def aget(self, key: str, default: Any = None) -> Any:
-        return await asyncio.to_thread(self.get, key, default)
+        return await in_thread(self.get, key, default)
 
     async def ascan(self, prefix: str = "", **options: Any) -> list[Row[V]]:
-        return await asyncio.to_thread(self.scan, prefix, **options)
+        return await in_thread(self.scan, prefix, **options)
 
     def _read(self, query: Callable[[], T]) -> T:
         try:

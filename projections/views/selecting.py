@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from refold.events.codec import EVENT_TYPES, UnreadableRecord
+from refold.events.codec import EVENT_TYPES
 from refold.events.errors import InvalidInput
 from refold.events.ids import RunId
 from refold.events.run import Event
 from refold.events.shared import AgentDefined, CaseChanged, TurnEnded, TurnQueued
 from refold.events.values import to_foreign
-from refold.projections.index import decode_summary
+from refold.projections.index import decode_summary, summary_key
+from refold.projections.openings import opening_of, unreadable
 from refold.projections.state import micros, moment
 from refold.store.interface import ERASURES, Record, Store
 
@@ -34,11 +35,11 @@ class Origin(Struct, frozen=True, gc=False):
     """The agent that the run was started with."""
     position: int
     """Of its record in the log. Events that committed together share it."""
-    micros: int
+    _micros: int
 
     @property
     def time(self) -> datetime:
-        return moment(self.micros)
+        return moment(self._micros)
 
 
 class Run(Struct):
@@ -52,19 +53,6 @@ class Run(Struct):
     wanted: bool = True
     partition: bytes = b""
     """For the use of whoever is asked whether the run is wanted."""
-
-
-class _Opening(Struct):
-    """What the first event of a run's stream, or of a delivery's, says about the run."""
-
-    type: str
-    agent: str = ""
-    thread: str | None = None
-    account: str | None = None
-    run_id: str | None = None
-
-
-_decode_opening = msgspec.json.Decoder(list[_Opening]).decode
 
 
 def event_types(kinds: Iterable[type[Event]]) -> frozenset[type[Event]]:
@@ -116,7 +104,7 @@ class Selector:
             try:
                 events = decode(body)
             except (ValueError, RecursionError) as error:
-                raise _unreadable(record, error) from None
+                raise unreadable(record, error) from None
             for index, event in enumerate(events):
                 if type(event) in kinds:
                     owner = run or self._find(
@@ -130,21 +118,22 @@ class Selector:
         if run := self._runs.get(stream) or self._older_runs.get(stream):
             self._runs[stream] = run
             return run
-        if (row := self._store.row(b"r" + stream)) is not None:
+        if (row := self._store.row(summary_key(RunId(bytes=stream)))) is not None:
             s = decode_summary(row)
             return self._keep(Run(s.run_id, s.thread, s.account, s.agent, micros(s.started_at)))
         records = self._store.read(stream)
         return self._meet(records[0]) if records and records[0].body else None
 
     def _meet(self, first: Record) -> Run | None:
-        try:
-            opening = _decode_opening(first.body)[0]
-        except (ValueError, RecursionError) as error:
-            raise _unreadable(first, error) from None
+        opening = opening_of(first)
         if opening.type == "run_started":
             names = opening.thread, opening.account, opening.agent
             return self._keep(Run(RunId(bytes=first.stream), *names, first.time, first.position))
-        if opening.type == "delivery_queued" and (run := self._find(RunId(opening.run_id).bytes)):
+        if (
+            opening.type == "delivery_queued"
+            and opening.run_id
+            and (run := self._find(opening.run_id.bytes))
+        ):
             self._runs[first.stream] = run
             return run
         return None
@@ -153,9 +142,3 @@ class Selector:
         run.wanted = self._wanted(run)
         self._runs[run.id.bytes] = run
         return run
-
-
-def _unreadable(record: Record, error: Exception) -> UnreadableRecord:
-    return UnreadableRecord(
-        f"record {record.position} is damaged or was written by a newer release of refold: {error}"
-    )

@@ -20,8 +20,10 @@ from refold.events.errors import InvalidInput, RefoldError
 from refold.events.ids import derive
 from refold.events.run import Event
 from refold.events.shared import AgentDefined
+from refold.projections.arguments import check_location
 from refold.projections.index import walk
-from refold.projections.views.definition import check_name
+from refold.projections.threads import SLICE_SECONDS, in_thread
+from refold.projections.views.definition import check_view_name
 from refold.projections.views.folding import page_after
 from refold.projections.views.keeping import Seat
 from refold.projections.views.pacing import Pace
@@ -29,8 +31,6 @@ from refold.projections.views.selecting import Origin, Selector, event_types
 from refold.store.interface import Held, Store, StoreError
 from refold.store.opening import Location, open_store
 
-SLICE_SECONDS = 0.1
-"""The longest that a waiting consumer keeps a close or a cancel waiting."""
 SAVE_SECONDS = 1.0
 
 
@@ -80,7 +80,8 @@ class Subscription:
         events: Iterable[type[Event]] | None = None,
         account: str | None = None,
     ) -> None:
-        check_name("a subscription", name)
+        check_location(log)
+        check_view_name("a subscription", name)
         if account is not None and not (isinstance(account, str) and account):
             raise InvalidInput("an account's name is a string that is not empty")
         everything = (kind for kind in EVENT_TYPES.values() if kind is not AgentDefined)
@@ -129,7 +130,7 @@ class Subscription:
                 self._store = None
 
     async def __aenter__(self) -> Self:
-        opening = asyncio.ensure_future(asyncio.to_thread(self.__enter__))
+        opening = asyncio.ensure_future(in_thread(self.__enter__))
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:
@@ -139,7 +140,7 @@ class Subscription:
             raise
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.__exit__)
+        await in_thread(self.__exit__)
 
     def poll(self, timeout: float | None = None, limit: int = 1000) -> list[Notice]:
         """The next events, as soon as there are any; or none, if `timeout` seconds bring none."""
@@ -151,7 +152,7 @@ class Subscription:
     async def apoll(self, timeout: float | None = None, limit: int = 1000) -> list[Notice]:
         deadline = _deadline(timeout, limit)
         # The thread only fetches, so a poll that is cancelled loses nothing.
-        while not self._fetched and await asyncio.to_thread(self._fetch, deadline):
+        while not self._fetched and await in_thread(self._fetch, deadline):
             pass
         return self._hand_out(limit)
 
@@ -177,7 +178,7 @@ class Subscription:
                 self._save(*place)
 
     async def aack(self, notice: Notice) -> None:
-        await asyncio.to_thread(self.ack, notice)
+        await in_thread(self.ack, notice)
 
     def forget(self) -> None:
         """Remove the cursor and close. The next consumer of this name starts from the beginning."""
@@ -185,6 +186,9 @@ class Subscription:
             store, self._store = self._open_store(), None
             with closing(store), self._seat:
                 self._seat.commit({b"S" + self._stream: None})
+
+    async def aforget(self) -> None:
+        await in_thread(self.forget)
 
     @property
     def _place(self) -> tuple[int, int]:

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from refold.events.errors import InvalidInput, NotFound
+from refold.projections.arguments import check_location
+from refold.projections.threads import awaitable
 from refold.projections.views import crew
 from refold.projections.views.building import SWEEP_PATIENCE, Builder, Comparison, begin
 from refold.projections.views.definition import BUILT_IN, Projection, ProjectionFailed
@@ -57,7 +59,7 @@ def status_of(store: Store, standing: Standing, generation: Generation) -> ViewS
 def view_status(log: Location) -> list[ViewStatus]:
     """How far each projection and each subscription of a log has come."""
     found = []
-    with closing(open_store(log, create=False)) as store:
+    with _opened(log) as store:
         for name in names(store):
             standing = Standing.read(store, name)
             slots = [g for g in (standing.slots.get("live"), standing.slots.get("next")) if g]
@@ -88,7 +90,7 @@ def rebuild(
             first = next((each for each in found.examples if "cannot be read" in each), "")
             raise DamagedLog(f"{found.unreadable:,} streams could not be rebuilt. {first}")
         return None
-    with closing(open_store(log, create=False)) as store:
+    with _opened(log) as store:
         while True:
             with suppress(Outdated):  # an erasure came between, so it starts over
                 if isinstance(view, str):
@@ -108,20 +110,20 @@ def check(
     crew.refuse_in_a_hand()
     if view in BUILT_IN:
         return built_in(log, [str(view)], workers, progress, repair=False)[0]
-    with closing(open_store(log, create=False)) as store:
+    with _opened(log) as store:
         return Builder(store, os.fspath(log), _projection(view), workers, progress).check()
 
 
 def built_in(
     log: Location, views: Iterable[str], workers: int | None, progress: Progress, *, repair: bool
 ) -> list[Comparison]:
-    with closing(open_store(log, create=False)) as store:
+    with _opened(log) as store:
         return mend(store, os.fspath(log), list(views), workers, progress, repair=repair)
 
 
 def drop(log: Location, name: str) -> None:
     """Remove the view of a projection that no runtime has any more."""
-    with closing(open_store(log, create=False)) as store:
+    with _opened(log) as store:
         _need(store, name)
         with Seat(store, seat(name, "build")).take(inf) as held:
             standing = Standing.read(store, name)
@@ -130,6 +132,17 @@ def drop(log: Location, name: str) -> None:
             held.commit({standing.home.slot(slot): None for slot in standing.slots})
             sweep(store, name, SWEEP_PATIENCE)
             held.commit({name_key(name): None})
+
+
+aview_status = awaitable(view_status)
+arebuild = awaitable(rebuild)
+acheck = awaitable(check)
+adrop = awaitable(drop)
+
+
+def _opened(log: Location) -> closing[Store]:
+    check_location(log)
+    return closing(open_store(log, create=False))
 
 
 def _projection(view: object) -> Projection[Any]:

@@ -6,6 +6,7 @@ from hypothesis import example, given, settings
 from refold import Runtime
 from refold.projections import transcript
 from refold.projections.loading import Given, fold_run
+from refold.projections.log import reader_of
 from refold.testing import Reply
 from tests.projections.stories import CALLS, Story, stories
 
@@ -17,8 +18,8 @@ def rt(tmp_path_factory):
 
 
 def assert_as_the_fold_has_it(log, run_id):
-    known, timeline = log._timeline(run_id)
-    sources = Given(log._loader)
+    known, timeline = reader_of(log).timeline(run_id)
+    sources = Given(reader_of(log).loader)
     for end in range(1, len(timeline) + 1):
         expected = fold_run(known, timeline[:end], sources).messages
         assert transcript.transcript_of(known, timeline[:end], sources) == expected

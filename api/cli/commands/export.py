@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from refold.actors.audit.places import check_outside_logs
 from refold.audit import export_bundle
 from refold.cli.conversations import conversation_of, conversations
 from refold.cli.lookup import find_run
@@ -53,6 +54,8 @@ def command(
         raise click.UsageError("Give RUN for a bundle, or --format openai for conversations.")
     if (history or anchor) and form is not None:
         raise click.UsageError("--history and --anchor are for bundles, not for --format.")
+    if output is not None:
+        check_outside_logs(output)
     with open_log(location, account=account) as log:
         if run is not None and form is None:
             pieces: Iterable[bytes] = [_bundle(log, run, history, anchor)]

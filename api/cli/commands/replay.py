@@ -16,8 +16,7 @@ from refold.cli.options import account_option, json_option, log_option
 from refold.cli.output import json_text, one_line, print_json, progress, safe
 from refold.events.errors import NotFound
 from refold.events.ids import RunId
-from refold.projections.loading import is_erased
-from refold.projections.log import Log, open_log
+from refold.projections.log import Log, open_log, reader_of
 
 
 @click.command()
@@ -70,10 +69,10 @@ def _find_even_if_erased(log: Log, name: str, account: str | None) -> RunId:
     except NotFound:
         streams, digits = [RunId.of(name, account).bytes], name.replace("-", "").lower()
         with suppress(ValueError):
-            following = log._store.heads(bytes.fromhex(digits.ljust(32, "0")), 1)
+            following = reader_of(log).store.heads(bytes.fromhex(digits.ljust(32, "0")), 1)
             streams += (head.stream for head in following if head.stream.hex().startswith(digits))
         for stream in streams:
-            if is_erased(log._store, stream):
+            if reader_of(log).was_erased(stream):
                 return RunId(bytes=stream)
         raise
 

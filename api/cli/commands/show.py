@@ -22,7 +22,8 @@ from refold.cli.output import (
 )
 from refold.events.ids import RunId
 from refold.events.messages import File, Image, Message, Part, Reasoning, Text, ToolCall, ToolResult
-from refold.projections.log import Log, open_log
+from refold.projections.loading import fold_run, timeline_of
+from refold.projections.log import Log, open_log, reader_of
 from refold.projections.state import RunSummary
 
 MARGIN = 11
@@ -47,6 +48,7 @@ def command(
         if html:
             page = import_module("refold.viewer.page").standalone_page(log, run_id)
             sys.stdout.buffer.write(page.encode())
+            _check(log, run_id)
         elif not events:
             _show(log, run_id, as_json)
         elif as_json:
@@ -54,6 +56,12 @@ def command(
                 print_json(entry)
         else:
             click.echo("\n".join(entry_line(entry, None) for entry in log.events(run_id)))
+
+
+def _check(log: Log, run_id: RunId) -> None:
+    """The page shows what it can of a damaged run, so the exit status has to tell."""
+    loader = reader_of(log).loader
+    fold_run(run_id, timeline_of(loader.checked(run_id.bytes)), loader)
 
 
 def _show(log: Log, run_id: RunId, as_json: bool) -> None:

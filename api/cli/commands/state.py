@@ -11,7 +11,7 @@ from refold.cli.output import json_text, one_line, print_json
 from refold.events.errors import InvalidInput
 from refold.projections.builtin import BUILTIN_KEYS, read_key
 from refold.projections.keys import StateKey
-from refold.projections.log import open_log
+from refold.projections.log import open_log, reader_of
 
 
 @click.command()
@@ -40,7 +40,7 @@ def command(
         keys |= load_agent(agent).key_types
     with open_log(location, account=account) as log:
         # One fold serves all keys, and shows them at the same moment.
-        state = log._state(find_run(log, run), log._loader, at)
+        state = reader_of(log).state(find_run(log, run), at)
     values = {name: key.encode(read_key(state, key)) for name, key in sorted(keys.items())}
     if as_json:
         print_json(values)

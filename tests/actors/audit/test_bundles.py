@@ -65,7 +65,8 @@ def test_the_stand_alone_verifier_needs_only_the_standard_library(exported, tmp_
     for bundle, status in ((exported[0], 0), (exported[0].replace(b"A7", b"A8"), 1)):
         (tmp_path / "bundle").write_bytes(bundle)
         command = [sys.executable, "-I", "-S", SCRIPT, "bundle", "anchor"]
-        assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == status
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True)
+        assert done.returncode == status and (b"Not checked" in done.stdout) == (status == 0)
 
 
 def test_both_verifiers_agree_at_every_size_of_tree(rt):
@@ -99,6 +100,7 @@ def test_p6_any_changed_byte_of_a_bundle_fails(exported, data):
         (lambda b: b["streams"].pop(), "lacks the agent definition"),
         (lambda b: b["streams"].append(b["streams"][0]), "repeats a stream"),
         (lambda b: b["record"].update(phase="failed"), "record.phase does not follow"),
+        (lambda b: b["record"]["command_outcomes"][0].update(attempts=True), "does not follow"),
         (lambda b: b.update(size=b["size"] + 1), "exported against this anchor"),
     ],
 )
@@ -187,3 +189,11 @@ def test_a_bundle_has_the_logs_replay_record_and_the_runs_deliveries(location):
     assert audit.verify_bundle(data).ok and bundle["record"]["outbox"][0]["status"] == "completed"
     bundle["streams"].pop()
     assert not audit.verify_bundle(json.dumps(bundle).encode()).ok
+
+
+def test_p6_a_bundle_with_a_stream_of_another_run_fails(rt):
+    runs = [rt.run(parrot(), "hello").run_id for _ in range(2)]
+    anchor = audit.anchor(rt.log)
+    one, other = (json.loads(audit.export_bundle(rt.log, run, anchor=anchor)) for run in runs)
+    one["streams"].append(other["streams"][0])
+    assert "no part of this run" in audit.verify_bundle(json.dumps(one).encode()).problem

@@ -20,6 +20,7 @@ from refold import (
 )
 from refold.actors.audit import erasing
 from refold.actors.audit.erasing import Eraser, OfThread
+from refold.projections.log import reader_of
 from tests.actors.audit.forging import records_of
 from tests.actors.audit.shop import Shop, boss_of, parrot
 from tests.support import Gate, calling, result_texts, scripted
@@ -38,7 +39,7 @@ def in_files(location, text):
 
 
 def rows(log):
-    return dict(log._store.rows(b"", b"\xff", 100_000))
+    return dict(reader_of(log).store.rows(b"", b"\xff", 100_000))
 
 
 class Notes(Case[list[str], str]):
@@ -97,7 +98,7 @@ def test_p6_an_erased_thread_is_in_no_file_and_the_log_still_verifies(location):
         assert [run.run_id for run in log.runs()] == [kept]
         assert log.pending() == log.outbox() == []
         assert all(kept.bytes in key + value for key, value in rows(log).items())
-        assert b"streams_erased" in log._store.scan(log.size() - 1, 1)[0].body
+        assert b"streams_erased" in reader_of(log).store.scan(log.size() - 1, 1)[0].body
         with pytest.raises(NotFound, match="erased"):
             log.messages(first)
         assert audit.replay_all(log) == audit.Replays(runs=1, steps=1, erased=8)
@@ -139,7 +140,7 @@ def test_a_run_that_is_being_driven_is_cancelled_and_erased(rt, location, own_ha
 def test_what_slips_in_while_an_erasure_is_prepared_goes_too(rt):
     source = rt.run(parrot(), "needle", thread="t").run_id
     for meanwhile in ("fork", "turn"):
-        eraser = Eraser(rt.log._store, OfThread("t", None), None)
+        eraser = Eraser(reader_of(rt.log).store, OfThread("t", None), None)
         if meanwhile == "fork":
             rt.get(source).fork(0).wait()
         else:
@@ -209,7 +210,7 @@ def test_an_erasure_that_names_nothing_or_a_part_is_refused(rt):
         (rt.log, {}, InvalidInput, "one of"),
         (rt.log, {"thread": None, "account": "acme"}, InvalidInput, "no None"),
         (rt.log, {"run_id": None, "account": "acme"}, InvalidInput, "no None"),
-        (rt.log, {"before": datetime.now(UTC).date()}, InvalidInput, "is a datetime"),
+        (rt.log, {"before": datetime.now(UTC).date()}, InvalidInput, "takes a datetime"),
         (rt.log.for_account("acme"), {}, InvalidInput, "one of"),
         (rt.log, {"account": ""}, InvalidInput, "one of"),
         (rt.log, {"thread": "", "account": "acme"}, InvalidInput, "a thread must be"),
@@ -254,3 +255,10 @@ def test_p6_a_repeated_erasure_takes_the_fork_that_a_cut_off_one_left(rt, locati
     assert len(rt.log.runs()) == 1
     assert audit.erase(location, thread="t") == audit.Erasure(1, 1, forks=1, unfinished=1)
     assert rt.log.runs() == []
+
+
+def test_p9_an_account_does_not_learn_that_anothers_run_was_erased(rt):
+    run_id = rt.run(parrot(), "hello", account="acme").run_id
+    audit.erase(rt.log, account="acme")
+    with pytest.raises(NotFound, match="there is no run"):
+        audit.replay(rt.log.for_account("other"), run_id)

@@ -206,7 +206,7 @@ def test_a_run_that_cannot_be_read_is_reported_and_the_others_are_replayed(new_l
 def test_p8_interleaved_threads_are_each_read_once(rt, monkeypatch, agent):
     for turn in range(12):
         rt.run(parrot(), "word", thread=f"thread {turn % 3}")
-    monkeypatch.delattr(Loader, "heritage")
+    monkeypatch.setattr(Loader, "heritage", None)
     replays = audit.replay_all(rt.log, agent=agent)
     assert (replays.runs, replays.steps) == (12, 12)
     assert [each.divergence.kind for each in replays.failures] == (["prompt"] * 12 if agent else [])

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from refold import Agent, Tool, audit, open_log
+from refold.projections.log import reader_of
 from refold.testing import ScriptedModel
 from tests.api.cli.driver import refold
 
@@ -21,7 +22,11 @@ def test_p5_real_conversations_replay_the_same_and_one_changed_word_shows(locati
     with open_log(location) as log:
         runs = log.runs()
         assert (summary["runs"], summary["steps"]) == (len(runs), sum(run.steps for run in runs))
-        recorded = log._loader.definition(log.events(runs[0].run_id)[0].event.definition).definition
+        recorded = (
+            reader_of(log)
+            .loader.definition(log.events(runs[0].run_id)[0].event.definition)
+            .definition
+        )
 
     def agent(prompt):
         tools = [Tool.from_schema(t.schema, never, effect=t.effect) for t in recorded.tools]

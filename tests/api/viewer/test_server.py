@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from refold import Compaction, Runtime, ToolContext, audit, open_log, tool
+from refold.projections.log import reader_of
 from refold.viewer import listing, page
 from refold.viewer.page import standalone_page
 from refold.viewer.reading import read_run
@@ -170,7 +171,7 @@ def test_p6_failed_erased_and_damaged_runs_say_so(tmp_path):
 
 def test_verification_gives_way_to_pages_and_then_reaches_a_verdict(rt):
     refund_run(rt)
-    verifier = Verifier(rt.log._store)
+    verifier = Verifier(reader_of(rt.log).store)
     with verifier.paused():
         assert verifier.status().verdict is None
     verifier._thread.join()
