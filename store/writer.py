@@ -12,6 +12,8 @@ from refold.store.interface import Append, Store, StoreError
 
 GROUP_BYTES = 16 * 2**20
 """A commit takes no further batch once it has this many bytes of bodies and rows."""
+CLOSE_SECONDS = 5.0
+"""For how long closing waits for commits. Closing the store then fails those that are left."""
 
 _Entry = tuple[Sequence[Append], asyncio.Future[int]]
 
@@ -52,7 +54,7 @@ class Writer:
             self._closed = True
         self._hand_over()
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(CLOSE_SECONDS)
 
     def _hand_over(self) -> None:
         with self._lock:

@@ -164,12 +164,19 @@ def test_p3_a_death_that_cannot_be_proved_takes_a_lease(
     )
 
 
-def test_a_read_only_session_sees_what_the_dead_left(postgres_url, opened, spawn):
+def test_a_role_that_may_only_read_sees_what_the_dead_left(postgres_url, opened, spawn):
     opened(postgres_url)
+    sql(
+        postgres_url,
+        f"""CREATE ROLE auditor LOGIN PASSWORD '{PASSWORD}';
+        ALTER ROLE auditor SET default_transaction_read_only = on;
+        GRANT USAGE ON SCHEMA refold_store TO auditor;
+        GRANT SELECT ON ALL TABLES IN SCHEMA refold_store TO auditor""",
+    )
     owner = spawn(postgres_url + "?lease=0.5", HOLD_A)
     assert owner.hear() == "1"
     owner.end()
-    reader = opened(postgres_url + "?options=-cdefault_transaction_read_only%3Don", create=False)
+    reader = opened(postgres_url.replace("//refold", "//auditor"), create=False)
     assert until(reader.queues) == ["q"]
     assert (reader.due(["q"], 0, 9), reader.served("q")) == ([("q", A)], False)
 

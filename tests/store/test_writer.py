@@ -102,3 +102,18 @@ def test_closing_commits_what_was_appended_and_refuses_more(watched):
             await writer.append([guest(A)])
 
     run(watched, scenario)
+
+
+def test_closing_does_not_wait_for_a_commit_that_hangs(watched, monkeypatch):
+    monkeypatch.setattr(writing, "CLOSE_SECONDS", 0.01)
+
+    async def scenario(writer):
+        watched.proceed.clear()
+        appended = writer.append([guest(A)])
+        await asyncio.wait_for(asyncio.to_thread(writer.close), 10)
+        watched.store.close()
+        watched.proceed.set()
+        with pytest.raises(StoreError, match="closed"):
+            await appended
+
+    run(watched, scenario)
