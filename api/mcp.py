@@ -29,6 +29,8 @@ class MCPTools:
     that it hints at. `options` has the last word, for tools named as the server names them.
     """
 
+    _connection: Connection  # a new one for each opening
+
     def __init__(
         self,
         name: str,
@@ -55,7 +57,6 @@ class MCPTools:
         self._options = dict(options or {})
         # The SDK gets a loop of its own, so the tools serve any runtime, sync or async.
         self._bridge = Bridge()
-        self._connection = Connection(name, self._transport)
 
     def __repr__(self) -> str:
         return f"<MCPTools {self._name}>"

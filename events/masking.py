@@ -20,6 +20,11 @@ def masking(secrets: Iterable[str], patterns: Iterable[str] = ()) -> Callable[[s
     return lambda text: anything.sub("***", text)
 
 
+def tokens_in(path: str) -> list[str]:
+    """The parts of a URL's path that are no plain words. Some gateways put a key there."""
+    return [part for part in path.split("/") if not re.fullmatch(".{0,7}|[a-z-]{8,15}", part)]
+
+
 def _forms(secret: str) -> set[str]:
     raw = secret.encode(errors="replace")
     forms = {secret, unquote(secret), quote(raw, safe=""), quote_plus(raw), repr(secret)[1:-1]}

@@ -8,7 +8,7 @@ from refold.events.requests import Request, Settings
 from refold.providers import media
 from refold.providers.anthropic_reply import AnthropicReply
 from refold.providers.chat_format import Json
-from refold.providers.history import Turn, arguments_of, sendable
+from refold.providers.history import Speech, json_object, sendable
 from refold.providers.output_schema import ask_for_output
 from refold.providers.sdk import BUDGETS, Endpoint, SdkModel, effort_level, given
 
@@ -76,7 +76,7 @@ def _version(model: str) -> tuple[int, int]:
 
 def _thinking(settings: Settings, model: str, *, forced: bool) -> Json:
     effort, level, version = settings.reasoning_effort, effort_level(settings), _version(model)
-    if level is None:
+    if level is None or (0, 0) < version < (3, 7):  # those cannot think
         return {}
     if level == "none":
         always_thinks = re.search("fable|mythos", model) or (
@@ -108,7 +108,7 @@ def _tool_choice(settings: Settings) -> Json | None:
     return choice if word else None
 
 
-def _messages(turns: list[Turn]) -> list[Json]:
+def _messages(turns: list[Speech]) -> list[Json]:
     """Turns that alternate, and begin and end with the user's. Later system text is the user's."""
     messages: list[Json] = []
 
@@ -140,7 +140,7 @@ def _blocks(parts: Sequence[Part]) -> list[Json]:
             if part.text and not part.text.isspace():
                 blocks.append({"type": "text", "text": part.text})
         elif type(part) is ToolCall:
-            call = {"id": part.id, "name": part.name, "input": arguments_of(part.arguments)}
+            call = {"id": part.id, "name": part.name, "input": json_object(part.arguments)}
             blocks.append({"type": "tool_use", **call, **(part.data or {})})
         elif type(part) is ToolResult:
             blocks.append(_result(part))

@@ -16,7 +16,7 @@ from refold.events.requests import (
 )
 from refold.providers import failures
 from refold.providers.chat_format import Json
-from refold.providers.history import arguments_of
+from refold.providers.history import json_object
 from refold.providers.sdk import completion, given
 
 _FINISHES: dict[str, FinishReason] = {
@@ -47,6 +47,7 @@ class AnthropicReply:
         self._calls = 0
         self._usage: Json = {}
         self._stop: str | None = None
+        self.done = False
 
     def feed(self, event: Any) -> Sequence[Delta]:
         match event.get("type"):
@@ -62,6 +63,8 @@ class AnthropicReply:
             case "message_delta":
                 self._stop = event["delta"].get("stop_reason") or self._stop
                 self._usage |= given(**event.get("usage") or {})
+            case "message_stop":
+                self.done = True
         return ()
 
     def complete(self) -> Completion:
@@ -138,7 +141,7 @@ class AnthropicReply:
                     ]
                 return [ToolCall(call_id, fields["name"], text)]
         if text:
-            fields = fields | {"input": arguments_of(text) or {}}
+            fields = fields | {"input": json_object(text) or {}}
         return [Opaque(self._provider, fields)] if block.whole else []
 
 

@@ -16,7 +16,7 @@ from refold.events.requests import (
 )
 from refold.providers import failures
 from refold.providers.chat_format import Json
-from refold.providers.history import arguments_of
+from refold.providers.history import json_object
 from refold.providers.sdk import completion
 
 DONE = "[DONE]"
@@ -76,7 +76,7 @@ class _Call:
 
     @property
     def is_whole(self) -> bool:
-        return arguments_of("".join(self.fragments)) is not None
+        return json_object("".join(self.fragments)) is not None
 
 
 class ChatReply:
@@ -92,12 +92,12 @@ class ChatReply:
         self._at_index: dict[int | None, _Call] = {}
         self._usage: Json | None = None
         self._finish: str | None = None
-        self._refused = self._answered = self._done = False
+        self._refused = self._answered = self.done = False
 
     def feed(self, chunk: Any) -> list[Delta]:
         deltas: list[Delta] = []
         if chunk is DONE:
-            self._done = True
+            self.done = True
             return deltas
         if chunk.get("error") or chunk.get("object") == "error":
             raise failures.reported(chunk)
@@ -117,7 +117,7 @@ class ChatReply:
         return deltas
 
     def complete(self) -> Completion:
-        if not self._finish and not (self._done and self._answered):
+        if not self._finish and not (self.done and self._answered):
             raise failures.cut_off()
         parts: list[Part] = []
         if self._thought or self._details:

@@ -7,9 +7,9 @@ from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import quote
 
 from refold.agents.model import ModelError
+from refold.events.masking import masking, tokens_in
 
 _LONGEST_MESSAGE = 2000
 _MALFORMED = (ArithmeticError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -78,7 +78,7 @@ def cut_off() -> ModelError:
 
 async def check_is_stream(response: Any) -> None:
     """Some gateways answer 200 with an error as plain JSON, and a wrong URL with a web page."""
-    kind = response.headers.get("content-type", "").partition(";")[0]
+    kind = _kind(response)
     if kind not in ("application/json", "text/html"):
         return
     body = await response.aread()
@@ -86,7 +86,18 @@ async def check_is_stream(response: Any) -> None:
         return
     if kind == "application/json" and "error" in (answer := response.json()):
         raise reported(answer)
-    raise ModelError(f"the server sent {kind}, not a stream: check its URL", code="not_a_stream")
+    raise _no_stream(kind)
+
+
+def without_events(response: Any) -> ModelError:
+    """Some servers do stream as plain text, so that type is only blamed once nothing has come."""
+    kind = _kind(response)
+    return _no_stream(kind) if kind and "stream" not in kind else cut_off()
+
+
+def check_keys(client: Any) -> None:
+    if any("\n" in key or "\r" in key for key in _keys(client)):
+        raise ModelError("the API key has a line break in it", code="configuration")
 
 
 def classed(error: Exception, sdk: Any, response: Any) -> ModelError:
@@ -103,6 +114,8 @@ def classed(error: Exception, sdk: Any, response: Any) -> ModelError:
     text = f"{kind}: {cause}".removesuffix(": ")
     if "Could not resolve authentication" in text:  # Anthropic's words name no variable
         return ModelError("there is no key: set ANTHROPIC_API_KEY", code="configuration")
+    if "Event loop is closed" in text:  # and the pool has now dropped that loop's connections
+        return ModelError("the client held a stale connection", code="connection", passing=True)
     if kind in ("UnsupportedProtocol", "LocalProtocolError") or (response is None and not lost):
         return ModelError(f"the request could not be sent ({text})", code="configuration")
     if not lost and isinstance(error, _MALFORMED):
@@ -116,7 +129,7 @@ def credentials(client: Any, error: Exception, response: Any) -> list[str]:
     """Whatever in the client and in the failed request could be secret."""
     url = client.base_url
     # The SDKs take the authorization out of a failed request, so the client is asked too.
-    found = [getattr(client, name, None) for name in ("api_key", "auth_token", "aws_session_token")]
+    found = [*_keys(client), *tokens_in(url.path)]
     if url.userinfo:
         found += [url.username, url.password]
         found.append(b64encode(f"{url.username}:{url.password}".encode()).decode())
@@ -127,24 +140,31 @@ def credentials(client: Any, error: Exception, response: Any) -> list[str]:
     for name, value in headers:
         if isinstance(value, str) and not _PUBLIC_HEADERS.fullmatch(name.lower()):
             found += [value, *value.split()[1:]]  # also without its scheme, such as Bearer
-    return [secret for secret in found if isinstance(secret, str)]
+    return found
 
 
 def without(secrets: Iterable[str], error: ModelError, model: str) -> ModelError:
     """The error as it may be recorded: short, naming the model, with every secret masked."""
-    forms = {form for secret in secrets for form in (secret.strip(), quote(secret, safe=""))}
-    patterns = [
-        # A placeholder key such as "x" must not eat the letters of other words.
-        re.escape(form) if len(form) >= 8 else rf"(?<![\w-]){re.escape(form)}(?![\w-])"
-        for form in sorted(filter(None, forms), key=len, reverse=True)
-    ]
-    secret = re.compile("|".join([*patterns, *_LOOKS_SECRET]))
+    mask = masking(secrets, _LOOKS_SECRET)
     return ModelError(
-        f"{model}: {secret.sub('***', str(error))[:_LONGEST_MESSAGE]}",
-        code=secret.sub("***", error.code)[:100],
+        f"{model}: {mask(str(error))[:_LONGEST_MESSAGE]}",
+        code=mask(error.code)[:100],
         passing=error.passing,
         retry_after=error.retry_after,
     )
+
+
+def _keys(client: Any) -> list[str]:
+    found = [getattr(client, name, None) for name in ("api_key", "auth_token", "aws_session_token")]
+    return [key for key in found if isinstance(key, str)]
+
+
+def _kind(response: Any) -> str:
+    return str(response.headers.get("content-type", "").partition(";")[0])
+
+
+def _no_stream(kind: str) -> ModelError:
+    return ModelError(f"the server sent {kind}, not a stream: check its URL", code="not_a_stream")
 
 
 def _sent(error: Exception, response: Any) -> Any:

@@ -24,7 +24,7 @@ from refold.events.messages import (
 )
 from refold.events.requests import Request
 
-Turn = tuple[str, list[Part]]
+Speech = tuple[str, list[Part]]
 """A role and what it says."""
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -33,14 +33,14 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 def sendable(
     request: Request, wish: str, provider: str, legal_id: re.Pattern[str]
-) -> tuple[str, list[Turn]]:
+) -> tuple[str, list[Speech]]:
     """The whole prompt, which takes in leading system messages and `wish`, and the turns after it.
 
     Other providers' data, empty text and empty replies are left out. Calls get ids that are legal
     and unique, and arguments that are a JSON object.
     """
     prompts = [request.prompt]
-    turns: list[Turn] = []
+    turns: list[Speech] = []
     used: set[str] = set()
     awaited: dict[str, list[str]] = {}  # the ids sent for the last reply's calls, by recorded id
     for message in request.messages:
@@ -74,7 +74,7 @@ def shown(parts: Sequence[Part]) -> list[Text | Image | File]:
     return [part for part in parts if isinstance(part, Text | Image | File)]
 
 
-def arguments_of(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any] | None:
     """The object that a call's text spells, if it does."""
     try:
         return _decode_object(text)
@@ -92,7 +92,7 @@ def _call(call: ToolCall, provider: str, legal_id: re.Pattern[str], used: set[st
     name = call.name
     if not _LEGAL_NAME.fullmatch(name):  # a model made it up, and its result says so
         name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
-    arguments = "{}" if arguments_of(call.arguments) is None else call.arguments
+    arguments = "{}" if json_object(call.arguments) is None else call.arguments
     return ToolCall(sent, name, arguments, data=call.data if own else None)
 
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
 
 from refold.events.definitions import Effect
+from refold.events.masking import masking
 from refold.events.messages import Content, File, Image, Text
 from refold.events.values import to_json
 from refold.projections.state import arguments_of
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 LONGEST_NAME = 64
 
 _SECRET_NAME = re.compile(
-    r"(key|token|secret|pass(wd|word|phrase)?|auth(orization)?|credentials?|cookie|sig(nature)?)"
-    r"(?![a-z])",
+    r"((key|(?<!max_)token|secret|pass(wd|word|phrase)?|credential|cookie|sig(nature)?)s?"
+    r"|auth(orization)?|bearer|jwt|(?<!^)(?<!^old)pwd|(?<![a-z])(pat|pw))(?![a-z])",
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
@@ -106,6 +106,7 @@ class Secrets:
             certain.update(_URL_PASSWORD.findall(value))
             if _SECRET_NAME.search(name):
                 certain.update((value, *value.split()[1:]))  # also without a scheme such as Bearer
+                certain.update(item.strip("[]\"' ") for item in re.split("[,;\n]", value))
             elif len(value) >= 8:
                 possible.add(value)
         self.hide = _hiding(certain)
@@ -115,8 +116,5 @@ class Secrets:
 
 
 def _hiding(secrets: set[str]) -> Callable[[str], str]:
-    forms = {form for s in secrets for form in (s, unquote(s), quote(s, safe="")) if len(form) > 5}
-    if not forms:
-        return str
-    pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))))
-    return lambda text: pattern.sub("***", text)
+    """A short value would turn up in results by chance."""
+    return masking(secret for secret in secrets if len(secret) > 5)

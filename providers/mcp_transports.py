@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from refold.events.errors import InvalidInput
+from refold.events.masking import tokens_in
 from refold.events.values import MAX_BYTES
 from refold.providers.mcp_tools import Secrets
 
@@ -96,6 +97,7 @@ class Http:
             raise InvalidInput("an MCP server's URL is http:// or https://, a host and a path")
         self._headers = {k: v.strip() for k, v in _text("header", headers).items()}
         given = [*self._headers.items(), *parse_qsl(parts.query), ("", url), ("", parts.path)]
+        given += [("token", token) for token in tokens_in(parts.path)]
         # The SDK and its HTTP client write the URL to their loggers.
         userinfo, _, host = parts.netloc.rpartition("@")
         self._url = parts._replace(netloc=host).geturl()

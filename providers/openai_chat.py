@@ -1,22 +1,38 @@
 """Chat Completions, for OpenAI and the many servers that speak its API."""
 
-import asyncio
 import re
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
-from typing import Any
+from contextlib import aclosing
+from typing import Any, NamedTuple
 
 from refold.events.messages import File, Image, Opaque, Part, Reasoning, Text, ToolCall, ToolResult
 from refold.events.requests import Request
 from refold.providers.chat_format import Json, call_to_chat, content_to_chat, tool_to_chat
 from refold.providers.chat_reply import LONGEST_ID, ChatReply, chunks
-from refold.providers.history import Turn, sendable, shown
+from refold.providers.history import Speech, sendable, shown
 from refold.providers.openai_base import OpenAIModel, acceptable, tool_settings
 from refold.providers.output_schema import ask_for_output
 from refold.providers.sdk import Endpoint, given
 
-_ID = re.compile(f".{{1,{LONGEST_ID}}}")
-_MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
+
+class _Quirks(NamedTuple):
+    """How a server departs from the API."""
+
+    legal_id: re.Pattern[str] = re.compile(f".{{1,{LONGEST_ID}}}")
+    takes_budget: bool = False
+    follows_links: bool = False
+    takes_schema: bool = True
+    wants_thought: bool = False
+    """On every call that goes back, even if there was none."""
+    wants_reply_to_results: bool = False
+    """It refuses any role but the assistant's after a tool's."""
+
+
+_QUIRKS = {
+    "mistral.ai": _Quirks(legal_id=re.compile("[A-Za-z0-9]{9}"), wants_reply_to_results=True),
+    "openrouter.ai": _Quirks(takes_budget=True, follows_links=True),
+    "deepseek.com": _Quirks(takes_schema=False, wants_thought=True),
+}
 
 
 class OpenAIChat(OpenAIModel):
@@ -29,19 +45,19 @@ class OpenAIChat(OpenAIModel):
         settings = request.settings
         first_party = self._is_first_party(endpoint)
         schema, wish = ask_for_output(request, first_party=first_party)
-        legal_id = _MISTRAL_ID if endpoint.within("mistral.ai") else _ID
-        prompt, turns = sendable(request, wish, endpoint.provider, legal_id)
+        quirks = next((_QUIRKS[host] for host in _QUIRKS if endpoint.within(host)), _Quirks())
+        prompt, turns = sendable(request, wish, endpoint.provider, quirks.legal_id)
         system = [{"role": "system", "content": prompt}] if prompt else []
         body = given(
             model=self._model,
-            messages=system + _messages(turns, endpoint, first_party=first_party),
+            messages=system + _messages(turns, quirks, first_party=first_party),
             stream=True,
             stream_options={"include_usage": True},
             stop=settings.stop if settings.stop and self._samples(settings) else None,
             **{"max_completion_tokens" if first_party else "max_tokens": settings.max_tokens},
             **self._sampling(settings),
         )
-        if isinstance(settings.reasoning_effort, int) and endpoint.within("openrouter.ai"):
+        if isinstance(settings.reasoning_effort, int) and quirks.takes_budget:
             body["reasoning"] = {"max_tokens": settings.reasoning_effort}
         else:
             body |= given(reasoning_effort=self._effort(settings))
@@ -49,7 +65,7 @@ class OpenAIChat(OpenAIModel):
             body["tools"] = [tool_to_chat(tool) for tool in request.tools]
             named = {"type": "function", "function": {"name": settings.tool_choice}}
             body |= tool_settings(settings, named)
-        if schema and endpoint.within("deepseek.com"):
+        if schema and not quirks.takes_schema:
             body["response_format"] = {"type": "json_object"}
         elif schema:
             output = {"name": "output", "schema": schema, "strict": True}
@@ -64,23 +80,18 @@ class OpenAIChat(OpenAIModel):
             async with aclosing(chunks(body)) as events:
                 async for event in events:
                     yield event
-            # Only a connection that was read to its end is used again. The reply is whole anyway.
-            with suppress(Exception):
-                async with asyncio.timeout(0.1):
-                    async for _ in body:
-                        pass
+            async for _ in body:  # whatever follows `DONE`
+                pass
 
 
-def _messages(turns: list[Turn], endpoint: Endpoint, *, first_party: bool) -> list[Json]:
+def _messages(turns: list[Speech], quirks: _Quirks, *, first_party: bool) -> list[Json]:
     chat: list[Json] = []
-    links = endpoint.within("openrouter.ai")
-    wants_thought = endpoint.within("deepseek.com")  # on every call, even if there was none
 
     def say(role: str, parts: Sequence[Part]) -> None:
-        if chat and chat[-1]["role"] == "tool" and endpoint.within("mistral.ai"):
-            chat.append({"role": "assistant", "content": "..."})  # it refuses any other role here
-        content = content_to_chat([acceptable(part, links=links) for part in shown(parts)])
-        chat.append({"role": role, "content": content})
+        if chat and chat[-1]["role"] == "tool" and quirks.wants_reply_to_results:
+            chat.append({"role": "assistant", "content": "..."})
+        said = [acceptable(part, links=quirks.follows_links) for part in shown(parts)]
+        chat.append({"role": role, "content": content_to_chat(said)})
 
     # A tool message takes only text, so its images and files follow the step's last result.
     attached: list[Part] = []
@@ -99,7 +110,7 @@ def _messages(turns: list[Turn], endpoint: Endpoint, *, first_party: bool) -> li
             # Many chat templates refuse a system message anywhere but at the start.
             say(role if first_party else "user", parts)
         elif reply := _assistant(parts):
-            if wants_thought and "tool_calls" in reply:
+            if quirks.wants_thought and "tool_calls" in reply:
                 reply.setdefault("reasoning_content", "")
             chat.append(reply)
     if attached:

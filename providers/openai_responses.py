@@ -157,9 +157,11 @@ class _Reply:
         self._provider = provider
         self._items: list[Json] = []
         self._text: list[str] = []
-        self._calls: dict[object, tuple[int, str]] = {}
+        self._calls: list[tuple[int, str]] = []
+        """The number and name of each call."""
+        self._at_index: dict[int, tuple[int, str]] = {}
         self._response: Json | None = None
-        self._refused = False
+        self._refused = self.done = False
 
     def feed(self, event: Any) -> Sequence[Delta]:
         match event.get("type"):
@@ -169,17 +171,18 @@ class _Reply:
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 return (ReasoningDelta(event["delta"]),)
             case "response.function_call_arguments.delta" if self._calls:
-                call = self._calls.get(event.get("output_index")) or self._calls[None]
+                call = self._at_index.get(event.get("output_index"), self._calls[-1])
                 return (ToolCallDelta(*call, event["delta"]),)
             case "response.output_item.added" if event["item"]["type"] == "function_call":
-                number = self._calls[None][0] + 1 if self._calls else 0
-                call = (number, event["item"].get("name") or "")
-                self._calls[event.get("output_index")] = self._calls[None] = call
+                call = (len(self._calls), event["item"].get("name") or "")
+                self._calls.append(call)
+                if (index := event.get("output_index")) is not None:
+                    self._at_index[index] = call
                 return (ToolCallDelta(*call, event["item"].get("arguments") or ""),)
             case "response.output_item.done":
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete":
-                self._response = event["response"]
+                self._response, self.done = event["response"], True
             case "response.failed":
                 raise failures.reported(event["response"].get("error"))
             case "error":

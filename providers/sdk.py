@@ -4,12 +4,13 @@ The SDK finds the server, signs the request and carries it. Bodies and events go
 `post` as plain dicts, because its typed methods spend most of their time converting them.
 """
 
+import asyncio
 import hashlib
 import importlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from msgspec import json
@@ -22,6 +23,7 @@ from refold.events.requests import Completion, Delta, FinishReason, Request, Set
 from refold.providers import failures
 from refold.providers.chat_format import Json
 from refold.providers.clients import Clients
+from refold.providers.pooling import Pooling
 
 BUDGETS = {"none": 0, "low": 2_000, "medium": 8_000, "high": 16_000, "max": 32_000}
 """The tokens of thinking that each level of reasoning stands for."""
@@ -45,6 +47,9 @@ class Endpoint(NamedTuple):
 class Reply(Protocol):
     """Assembles a reply from the events of its stream."""
 
+    done: bool
+    """The final event has come. What the connection does after it no longer matters."""
+
     def feed(self, event: Any) -> Sequence[Delta]: ...
 
     def complete(self) -> Completion: ...
@@ -66,6 +71,7 @@ class SdkModel(ABC):
             self._check(client)
         self._model = model
         self._ready = client
+        self._pooling = None if client is None else Pooling.of(client)
         self._clients = Clients(self._make_client)
 
     @property
@@ -81,14 +87,21 @@ class SdkModel(ABC):
             endpoint = Endpoint.of(self.api, client.base_url)
             reply, response = self._reply(endpoint), None
             try:
+                failures.check_keys(client)
                 body = _merged(self._body(request, endpoint), request.settings.extra or {})
                 stream = await self._post(client, body)
-                response = stream.response
-                async with stream, aclosing(self._events(stream)) as events:
-                    await failures.check_is_stream(response)
-                    async for event in events:
-                        for delta in reply.feed(event):
-                            yield delta
+                response, event = stream.response, None
+                with self._pooling.reading(response) if self._pooling else nullcontext():
+                    async with stream, aclosing(self._events(stream)) as events:
+                        await failures.check_is_stream(response)
+                        async for event in events:
+                            for delta in reply.feed(event):
+                                yield delta
+                            if reply.done:
+                                await _finish_reading(events)
+                                break
+                if event is None:
+                    raise failures.without_events(response)
                 outcome: Completion | ModelError = reply.complete()
             except Exception as error:
                 outcome = failures.classed(error, self._sdk(), response)
@@ -110,13 +123,11 @@ class SdkModel(ABC):
 
     async def _post(self, client: Any, body: Json) -> Any:
         options = {"max_retries": 0, **self._options}
-        if self._ready is None:
+        if self._pooling is None:
             payload: Json = {"content": json.encode(body)}  # which the SDK need not copy
         else:
             payload = {"body": body}  # Azure's and Bedrock's clients route by it
-            # A ready client outlives our loops. A connection left in its pool would carry the next
-            # loop's request, to be paid for, and then fail to read the answer.
-            options["headers"] = {"Connection": "close"}
+            options["headers"] = await self._pooling.headers()
         events = self._sdk().AsyncStream[object]
         return await client.post(
             self._path, cast_to=object, stream=True, stream_cls=events, options=options, **payload
@@ -150,6 +161,14 @@ class SdkModel(ABC):
             bad_url = type(error).__name__ == "InvalidURL"
             cause = f"{self._package.upper()}_BASE_URL is not a URL" if bad_url else str(error)
         raise failures.without([], ModelError(cause, code="configuration"), self.name)
+
+
+async def _finish_reading(events: AsyncGenerator[Any, None]) -> None:
+    """Only a connection that was read to its end is used again. The reply is whole anyway."""
+    with suppress(Exception):
+        async with asyncio.timeout(0.1):
+            async for _ in events:
+                pass
 
 
 def completion(
@@ -188,6 +207,8 @@ def _merged(body: Json, extra: Json) -> Json:
         elif isinstance(value, dict) and isinstance(old, dict):
             merged[key] = _merged(old, value)
         elif key in ("tools", "include") and isinstance(old, list):
+            if not isinstance(value, list | tuple):
+                raise ModelError(f"{key!r} in `extra` must be a list", code="configuration")
             merged[key] = [*old, *value]
         else:
             merged[key] = value

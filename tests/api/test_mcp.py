@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import json
 import os
 import signal
 import socket
@@ -188,6 +189,14 @@ def test_settings_that_are_no_secrets_stay_in_results():
     secrets, text = Secrets(given.items()), "/srv/design by the shop, hunter2"
     assert secrets.hide(text) == "/srv/design by the shop, ***"
     assert secrets.hide_all(text) == "*** by ***, ***"
+
+
+@pytest.mark.parametrize("name", ["SHOP_API_KEYS", "SHOP_PWD", "SHOP_PAT"])
+@pytest.mark.parametrize("secret", ["hunter2-hunter2", 'hun"ter\\2-é/hunter2'])
+def test_a_secret_is_hidden_under_any_usual_name_and_inside_json(name, secret):
+    hide = Secrets([(name, f"first-of-two,{secret}"), ("PWD", "/srv/shop")]).hide
+    assert hide(f"{secret} in /srv/shop") == "*** in /srv/shop"
+    assert hide(json.dumps([secret, json.dumps(secret)])) == json.dumps(["***", '"***"'])
 
 
 def test_p2_a_child_that_dies_in_mid_call_leaves_doubt_and_is_started_again(rt, tmp_path):

@@ -12,7 +12,8 @@ import anthropic
 import openai
 import pytest
 
-from refold.agents.model import Model
+from refold import Agent, Runtime
+from refold.agents.model import Model, ModelError
 from refold.events.errors import InvalidInput, MissingExtra
 from refold.events.messages import text_of
 from refold.providers import AnthropicMessages, OpenAIChat, OpenAIResponses
@@ -120,13 +121,45 @@ def test_a_ready_client_stays_open_and_serves_one_loop_after_another(server, mak
     model = make("m", client)
 
     async def main():
+        await drain(model)
         reply = (await drain(model))[-1]
+        assert server.requests[-1].port == server.requests[-2].port
         await model.aclose()
         return text_of(reply.parts)
 
     assert [asyncio.run(main()) for _ in range(3)] == ["Hi"] * 3
     assert not client.is_closed()
-    assert len(server.requests) == 3
+    assert len(server.requests) == 6
+    assert server.is_left()
+
+
+def test_a_ready_client_serves_two_loops_at_once(server):
+    client = openai.AsyncOpenAI()
+    with asyncio.Runner() as first, asyncio.Runner() as second:
+        for runner in first, second, first, second:
+            assert text_of(runner.run(drain(OpenAIChat("m", client)))[-1].parts) == "Hi"
+    assert len({asked.port for asked in server.requests}) == len(server.requests) == 4
+
+
+@pytest.mark.filterwarnings("ignore")  # of the connection that the first loop leaves open
+def test_a_loop_that_was_closed_without_a_shutdown_costs_an_unsent_attempt(server):
+    model, loop = OpenAIChat("m", openai.AsyncOpenAI()), asyncio.new_event_loop()
+    loop.run_until_complete(drain(model))
+    loop.close()
+    with pytest.raises(ModelError) as caught:
+        asyncio.run(drain(model))
+    assert (caught.value.passing, len(server.requests)) == (True, 1)
+    assert text_of(asyncio.run(drain(model))[-1].parts) == "Hi"
+    del model, caught
+    gc.collect()
+
+
+def test_a_ready_client_serves_one_runtime_after_another(server, tmp_path):
+    agent = Agent("a", OpenAIChat("m", openai.AsyncOpenAI()))
+    for _ in range(2):
+        with Runtime(tmp_path / "log") as rt:
+            assert [rt.run(agent, "Hi").output for _ in range(2)] == ["Hi", "Hi"]
+    assert (len(server.requests), len({asked.port for asked in server.requests})) == (4, 2)
 
 
 def test_an_azure_client_finds_its_deployment(server):

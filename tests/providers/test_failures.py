@@ -8,9 +8,12 @@ import openai
 import pytest
 
 from refold.agents.model import ModelError
+from refold.events.messages import text_of
+from refold.events.requests import Settings
 from refold.providers import OpenAIChat
 from refold.providers.names import resolve_model
-from tests.providers.calling import APIS, drain, failure_of
+from tests.providers.calling import APIS, LOOKUP, call, drain, failure_of, reply_to, request
+from tests.providers.picky import Picky, Turn
 from tests.providers.server import KEY, Answer, Server, chunk, refusal, sse
 
 
@@ -166,3 +169,54 @@ def test_a_missing_key_names_its_variable(api, monkeypatch, tmp_path):
         error = failure_now(resolve_model(f"{api}:m"))
     assert f"{api.upper()}_API_KEY" in str(error)
     assert not error.passing
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("then", ["drop", "hang"])
+def test_a_whole_reply_counts_whatever_becomes_of_its_connection(api, then):
+    picky = Picky(Turn("Hi"))
+    assert text_of(reply_to(lambda asked: Answer(picky(asked), then=then), api).parts) == "Hi"
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_plain_text_is_a_permanent_error_unless_it_is_a_stream(api):
+    picky, plain = Picky(Turn("Hi")), {"content-type": "text/plain"}
+    error = failure_of(Answer(b"The server is running.", headers=plain), api)
+    assert (error.code, error.passing) == ("not_a_stream", False)
+    assert text_of(reply_to(lambda asked: Answer(picky(asked), headers=plain), api).parts) == "Hi"
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+@pytest.mark.parametrize("key", ["hunter2\nhunter2", "hunter2-hunter2\r\n"])
+def test_a_key_with_a_line_break_is_a_permanent_error(api, key, monkeypatch):
+    with Server(Picky(Turn("Hi"))) as server:
+        server.point(monkeypatch)
+        monkeypatch.setenv(f"{api.upper()}_API_KEY", key)
+        error = failure_now(resolve_model(f"{api}:m"))
+    assert (str(error), error.passing) == (f"{api}:m: the API key has a line break in it", False)
+
+
+def test_a_token_in_the_path_is_masked():
+    with Server(lambda asked: refusal(404, f"No {asked.path}")) as server:
+        client = openai.AsyncOpenAI(base_url=f"{server.root}/gateways/t0ken-4711/v1", api_key=KEY)
+        text = str(failure_now(OpenAIChat("m", client)))
+    assert text.endswith("No /gateways/***/v1/chat/completions")
+
+
+def test_extra_tools_that_are_no_list_are_refused():
+    asked = request(tools=(LOOKUP,), settings=Settings(extra={"tools": {"type": "web_search"}}))
+    with (
+        Server(b"") as server,
+        pytest.raises(ModelError, match="'tools' in `extra` must be a list"),
+    ):
+        call(server, "openai:m", asked)
+    assert not server.requests
+
+
+@pytest.mark.parametrize(("model", "thinks"), [("3-5-haiku", False), ("3-7-sonnet", True)])
+def test_a_claude_that_cannot_think_is_not_asked_to(model, thinks):
+    with Server(refusal(400, "No.")) as server, pytest.raises(ModelError):
+        call(
+            server, f"anthropic:claude-{model}", request(settings=Settings(reasoning_effort="low"))
+        )
+    assert ("thinking" in server.requests[0].body) == thinks
