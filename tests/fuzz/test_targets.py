@@ -49,7 +49,6 @@ def test_a_count_of_tokens_that_cannot_be_is_neither_stored_nor_blamed_on_the_co
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
-@pytest.mark.xfail(reason="not mended yet")
 def test_a_transcript_that_is_cut_off_inside_a_character_is_refused(encoding):
     function, corpus = TARGETS["transcript"]
     function(corpus()[0].decode().encode(encoding)[:-1])

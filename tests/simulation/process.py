@@ -52,7 +52,7 @@ class Process(Loop):
             self.scheduler.fail(error)
 
     def _before_read(self, kind):
-        self.scheduler.preempt()
+        self.world.preempt()
         if self.world.fault(f"failed {kind}"):
             self._polled = -1
             raise StoreError("the read failed")

@@ -92,9 +92,9 @@ class Scheduler:
         self.paused -= 1
         self.now = max(self.now, until)
 
-    def preempt(self):
+    def preempt(self, probability):
         """Perhaps take the processor from a thread, between two of its reads."""
-        if self.paused < 2 and asyncio._get_running_loop() is None and self.chance(0.05):
+        if self.paused < 2 and asyncio._get_running_loop() is None and self.chance(probability):
             self.sleep(self.latency())
 
     def monotonic(self):

@@ -44,6 +44,8 @@ class Setting(Struct, frozen=True, kw_only=True):
     max_active: int
     skew: float
     """How many seconds the processes' clocks may be apart."""
+    preemption: float
+    """The chance that a thread is set aside before a read."""
     threads: list[str | None]
     account: str | None
     hesitation: float
@@ -67,6 +69,7 @@ def draw_setting(random):
         processes=[True, *choice(([], [True], [True], [False], [True, False]))],
         max_active=choice((1, 2, 100, 100, 100)),
         skew=choice((0, 0, 0, 0.02)),
+        preemption=choice((0.05, 0.05, 0.3)),
         threads=choice(([None], ["t"], ["t", "t", "u", None])),
         account=choice((None, "acme")),
         hesitation=choice((0, 0.05, 2, 10)),

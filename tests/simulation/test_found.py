@@ -71,12 +71,20 @@ FOUND = {
 }
 
 
+def assert_all_hold(count, focus):
+    for world in simulate(range(count), **PLAIN | focus):
+        assert world.failure is None, "\n".join([*world.lines(), world.problem()])
+
+
 @pytest.mark.parametrize("name", FOUND)
 def test_that(name):
-    for world in simulate(range(100), **PLAIN | FOUND[name]):
-        assert world.failure is None, "\n".join(
-            [*world.lines(), f"seed {world.seed}", world.problem()]
-        )
+    assert_all_hold(100, FOUND[name])
+
+
+@pytest.mark.xfail(reason="not mended yet")
+def test_that_a_fork_that_slips_in_as_its_source_is_erased_is_erased_too():
+    racing = {"agenda": ["start", "fork", "erase"], "pace": 0.9, "preemption": 0.3}
+    assert_all_hold(400, racing | {"menu": ["look"], "calls": [1], "rates": {"slow call": 0.1}})
 
 
 def test_that_whoever_waits_on_a_run_learns_of_its_erasure(location):

@@ -2,11 +2,20 @@
 
 from contextlib import suppress
 
-from refold import AlreadyDecided, InvalidInput, NotFound, RunId, RuntimeClosed, StoreError
-from refold.actors.audit.erasing import Eraser, Wanted
+from refold import (
+    AlreadyDecided,
+    InvalidInput,
+    Log,
+    NotFound,
+    RunId,
+    RuntimeClosed,
+    StoreError,
+    audit,
+)
 from refold.actors.settling import STILL_RUNNING
 from refold.events.run import Event
 from refold.projections.index import decode_item, facet
+from refold.projections.loading import Loader
 from refold.store.interface import Erased
 from tests.simulation.memory import MemoryStore
 
@@ -137,19 +146,19 @@ class Users:
         while run.start.parent:
             run = self._state(run.start.parent.run_id)
         thread = run.start.thread
-        wanted = Wanted(thread, self._account, None if thread else run.id, None)
+        wanted = {"thread": thread} if thread else {"run_id": run.id}
         if self._account and world.scheduler.chance(0.3):
-            wanted = Wanted(None, self._account, None, None)
+            wanted = {}
         store = MemoryStore(
             world.disk,
             0,
-            lambda _: world.scheduler.preempt(),
+            lambda _: world.preempt(),
             lambda plan: world.committed(None, plan),
         )
         world.note(None, f"erase {wanted}")
         world.is_erasing = True
         with suppress(StoreError):  # a frozen process may hold a run for too long
-            Eraser(store, wanted, None).erase()
+            audit.erase(Log(Loader(store)), account=self._account or "", force=True, **wanted)
             self._auditor.expect(run.id.bytes in self._auditor.erased, "P6: a run was not erased")
         world.is_erasing = False
 

@@ -98,6 +98,9 @@ class World:
             return self.random.choice((0.4, 0.4, 2, 8)) * self.random.random()
         return self.scheduler.latency()
 
+    def preempt(self):
+        self.scheduler.preempt(self.setting.preemption)
+
     def is_full(self):
         return self.scheduler.now < self._full_until
 
