@@ -16,43 +16,55 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Job = tuple[Future[Any], Callable[[], Any]]
 MAX_THREADS = 64
+IDLE_SECONDS = 1.0
 SLICE_SECONDS = 0.1
 """The longest that a wait for records keeps its thread, and so a close or a cancel, waiting."""
 
 
 class _Workers:
-    """Daemons, so that a call that hangs cannot hang the exit. Each ends when no job is left."""
+    """Daemons, so that a call that hangs cannot hang the exit. Each ends once it is idle."""
 
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._lock, self._threads = threading.Lock(), 0
+        self._jobs: deque[_Job] = deque()
+        self._arrived = threading.Condition()
+        self._threads = self._idle = 0
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
+    def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        with self._lock:
-            if self._threads < MAX_THREADS:
+        with self._arrived:
+            if self._idle <= len(self._jobs) and self._threads < MAX_THREADS:
                 threading.Thread(target=self._work, name="refold reader", daemon=True).start()
                 self._threads += 1
-            self._jobs.append((future, job))
+            self._jobs.append((future, call))
+            self._arrived.notify()
         return future
 
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._jobs:
-                    self._threads -= 1
-                    return
-                future, job = self._jobs.popleft()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
+        while job := self._next():
+            _perform(*job)
+            del job  # an idle thread keeps nothing alive
+
+    def _next(self) -> _Job | None:
+        with self._arrived:
+            self._idle += 1
+            found = self._arrived.wait_for(lambda: bool(self._jobs), IDLE_SECONDS)
+            self._idle -= 1
+            self._threads -= not found
+            return self._jobs.popleft() if found else None
+
+
+def _perform(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 _workers = _Workers()
