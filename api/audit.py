@@ -16,7 +16,7 @@ from msgspec import UNSET, UnsetType
 from refold.actors.audit import bundles
 from refold.actors.audit.bundles import BundleVerdict
 from refold.actors.audit.comparing import RunDiff, compare
-from refold.actors.audit.erasing import Before, Chosen, Eraser, Erasure, OfAccount, OfRun, OfThread
+from refold.actors.audit.erasing import Before, Eraser, Erasure, OfAccount, OfRun, OfThread, Wanted
 from refold.actors.audit.findings import Divergence, Replay, Replays
 from refold.actors.audit.places import check_outside_logs
 from refold.actors.audit.rehearsal import Today, rehearse, rehearse_log
@@ -236,7 +236,7 @@ def erase(
         raise InvalidInput(_ERASE_TAKES)
     with _opened(log) as reader:
         wanted = _wanted(thread, _whose(reader, account), run_id, before, account is not UNSET)
-        eraser = Eraser(reader.store, wanted, progress, force)
+        eraser = Eraser(reader.store, wanted, progress, force=force)
         return eraser.preview() if dry_run else eraser.erase()
 
 
@@ -256,7 +256,7 @@ def _wanted(
     run_id: RunName | UnsetType,
     before: datetime | UnsetType,
     account_named: bool,
-) -> Chosen:
+) -> Wanted:
     if thread is not UNSET:
         check_name("a thread", thread)
         return OfThread(thread, account)

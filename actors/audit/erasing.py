@@ -50,13 +50,7 @@ class OfAccount(Struct, frozen=True):
     account: str
 
 
-Chosen = OfThread | OfRun | Before | OfAccount
-
-
-def Wanted(thread: str | None, account: str, run_id: RunId | None, before: None) -> Chosen:
-    if thread is not None:
-        return OfThread(thread, account)
-    return OfAccount(account) if run_id is None else OfRun(run_id, account)
+Wanted = OfThread | OfRun | Before | OfAccount
 
 
 class Erasure(Struct):
@@ -88,7 +82,7 @@ class _Unforked(Given):
 
 class Eraser:
     def __init__(
-        self, store: Store, wanted: Chosen, progress: Progress | None, force: bool = True
+        self, store: Store, wanted: Wanted, progress: Progress | None, *, force: bool = False
     ) -> None:
         self._store, self._wanted, self._force = store, wanted, force
         self._census, self._report = Census(store), Erasure()
