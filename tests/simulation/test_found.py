@@ -6,13 +6,13 @@ import time
 
 import pytest
 
-from refold import Agent, NotFound, Runtime, ToolContext, audit, tool
+from refold import Agent, NotFound, Runtime, StoreError, ToolContext, audit, open_log, tool
 from refold.projections.turns import case_stream
 from refold.store.interface import ANY
 from refold.testing import FunctionModel
 from tests.simulation.cast import Order
 from tests.simulation.world import simulate
-from tests.support import calling, result_texts, scripted
+from tests.support import calling, intercept, result_texts, scripted, tags
 
 PLAIN = {
     "traits": (False, None, None, False),
@@ -120,3 +120,25 @@ def test_that_a_result_is_recorded_though_its_case_was_erased_meanwhile(rt):
 
     result = rt.run(scripted(calling("refund", order="A"), "Done.", tools=[refund]), "Go")
     assert (result.status, result_texts(rt.log, result.run_id)) == ("completed", ["refunded"])
+
+
+@pytest.mark.xfail(reason="not mended yet")
+def test_p2_a_missing_tool_is_not_reported_again_after_an_uncertain_commit(location, monkeypatch):
+    """A second report could meet a later attempt, and mark that as one that never started."""
+    failures = [StoreError("it may have gone in")]
+
+    def commit(real, batches):
+        outcome = real(batches)
+        if failures and b"code_missing" in batches[0][0].body:
+            raise failures.pop()
+        return outcome
+
+    with Runtime(location) as rt:
+        gated = tool(lambda: "paid", name="pay", approval=True)
+        result = rt.run(scripted(calling("pay"), tools=[gated]), "Go")
+    intercept(monkeypatch.setattr, commit=commit)
+    with Runtime(location, [scripted("Done.")]) as rt:
+        rt.approve(result.pending[0].id, by="bo")
+    with open_log(location) as log:
+        assert not failures
+        assert tags(log, result.run_id).count("code_missing") == 1
