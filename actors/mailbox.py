@@ -14,6 +14,8 @@ class Command(Struct):
     event: Input
     account: str | None
     done: asyncio.Future[None]
+    reread: bool = False
+    """Whether the stream was read again on its account."""
 
     def answer(self, error: BaseException | None = None) -> None:
         if self.done.done():

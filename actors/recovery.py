@@ -13,7 +13,7 @@ from refold.events.errors import NotFound, RefoldError
 from refold.events.outbox import DeliveryQueued
 from refold.events.run import Decided, RunStarted
 from refold.projections.index import decode_item, facet, walk
-from refold.projections.loading import Given, fold_run, timeline_of
+from refold.projections.loading import Given, RunErased, fold_run, timeline_of
 from refold.projections.outbox import outbox_queue
 from refold.projections.results import FOREVER, MAX_STUCK, STUCK
 from refold.projections.state import RunState
@@ -28,7 +28,8 @@ def set_aside(
 ) -> asyncio.Future[int] | None:
     """If trying again at once would only fail again, move a stream to the queue that nobody
     polls. There it is listed as blocked."""
-    if isinstance(error, StoreError | NotFound | Erased) and not isinstance(error, DamagedLog):
+    lasting = isinstance(error, DamagedLog | RunErased)  # the latter, of a fork's source
+    if isinstance(error, StoreError | NotFound | Erased) and not lasting:
         return None
     aside = services.writer.append([Append(stream, ANY, 0, b"", None, Claim.RELEASE, (STUCK, 0))])
     aside.add_done_callback(lambda done: done.exception())

@@ -222,6 +222,11 @@ class RunActor(LoopActor):
             self._scope.check(journal.state, message.event)
             journal.submit(message.event)
         except RefoldError as refusal:
+            # The caller may have seen an item that another process opened since we last read.
+            if isinstance(refusal, NotFound) and not (message.reread or self.holding):
+                message.reread = True
+                self._mail.staged.append(message)
+                raise Conflict(self.run_id.bytes, "the stream may have moved on") from None
             message.answer(refusal)
             return
         if journal.staged:

@@ -253,12 +253,14 @@ class Runtime:
         error: str | None = None,
         retry: bool = False,
         case_updates: Sequence[object] = (),
+        agent: Agent | None = None,
         account: str | None = None,
     ) -> None:
         """Say what became of an unknown outcome: it happened with this `result`, it failed with
         this `error`, or it did not happen and is to be tried again.
 
-        With a result, `case_updates` change the call's case as the tool would have.
+        With a result, `case_updates` change the call's case as the tool would have. They are
+        checked against the agent's code: give `agent` if this runtime does not have it.
         """
         if case_updates and result is UNSET:
             raise InvalidInput("case updates go with a result")
@@ -266,7 +268,7 @@ class Runtime:
             raise InvalidInput("settle takes exactly one of result, error and retry=True")
         if result is not UNSET:
             changes = Changes(case=tuple(plain(case_updates))) if case_updates else None
-            await self._decide(item_id, "result", by, content_of(result), account, changes)
+            await self._decide(item_id, "result", by, content_of(result), account, changes, agent)
         else:
             await self._decide(item_id, "retry" if retry else "error", by, error or "", account)
 
@@ -283,13 +285,14 @@ class Runtime:
         content: Content,
         account: str | None,
         changes: Changes | None = None,
+        agent: Agent | None = None,
     ) -> None:
         check_name("`by`, the name of who decides,", by)
         stream, item = item_address(item_id)
         decision = storable(Decided(item, choice, by, content, changes))
         if isinstance(stream, RunId):
             if changes is not None or choice in ("retry", "error"):
-                await vet(self._dispatcher.services, stream, decision, account)
+                await vet(self._dispatcher.services, stream, decision, account, agent)
             await self._dispatcher.send(stream, decision, account)
         else:
             await self._dispatcher.courier.settle(stream, decision, account)

@@ -22,6 +22,7 @@ from refold import (
     AlreadyDecided,
     Case,
     Delivery,
+    InvalidInput,
     PendingItem,
     Request,
     RunHandle,
@@ -166,7 +167,11 @@ class World:
                 kind, ticket = item.arguments.get("to", item.tool), item.arguments["ticket"]
                 happened = self.ledger.has(kind, ticket)
                 verdict = {"result": SETTLED} if happened else {"retry": True}
-                await rt.asettle(item.id, by="proof", **verdict)
+                try:
+                    await rt.asettle(item.id, by="proof", **verdict)
+                except InvalidInput as error:  # then it is still listed, and is decided later
+                    if "still running" not in str(error):
+                        raise
 
     async def attend(self, rt: Runtime) -> None:
         await asyncio.gather(*(self.decide(rt, item) for item in await rt.log.apending()))

@@ -16,8 +16,10 @@ from refold import (
 from refold.testing import Call, Reply
 from tests.support import (
     PATIENCE,
+    Gate,
     assert_sendable,
     calling,
+    intercept,
     processes,
     result_texts,
     scripted,
@@ -241,3 +243,32 @@ def test_p2_a_doubt_or_a_question_is_found_inside_a_task_group(rt, kind):
 
     (item,) = rt.run(scripted(calling("pay"), tools=[pay]), "Go").pending
     assert (item.kind, item.reason) == (kind, "Sure?" if kind == "question" else "hung up")
+
+
+def test_a_decision_finds_an_item_that_was_opened_after_its_actor_had_read_the_run(
+    location, ledger, monkeypatch
+):
+    gate = Gate()
+
+    def read_slowly(real, *arguments):
+        records = real(*arguments)
+        gate.pass_through()
+        return records
+
+    async def decide(owner, other, run):
+        stale = asyncio.ensure_future(other.aanswer(f"{run}:1", "unfit", by="bo"))
+        await asyncio.to_thread(gate.wait)
+        await owner.aapprove(f"{run}:1", by="bo")
+        (second,) = (await (await owner.aget(run))).pending
+        fresh = asyncio.ensure_future(other.aapprove(second.id, by="bo"))
+        await other.aget(run)  # by now the actor has both decisions
+        gate.open()
+        await fresh
+        assert isinstance(stale.exception(), InvalidInput)
+
+    with Runtime(location) as owner:
+        run = owner.run(bank(ledger, paying(1), paying(2)), "Go").run_id
+        intercept(monkeypatch.setattr, read=read_slowly)
+        with Runtime(location) as other:
+            asyncio.run(decide(owner, other, run))
+        assert (owner.get(run).wait().status, ledger["paid"]) == ("completed", [1, 2])
