@@ -1,6 +1,16 @@
 """Agents for the commands' tests. A prompt is the names of the tools to call, all in one step."""
 
-from refold import Agent, ModelError, Prompt, StateKey, ToolContext, UnknownOutcome, Usage, tool
+from refold import (
+    Agent,
+    Case,
+    ModelError,
+    Prompt,
+    StateKey,
+    ToolContext,
+    UnknownOutcome,
+    Usage,
+    tool,
+)
 from refold.testing import Call, FunctionModel, Reply
 
 
@@ -35,6 +45,21 @@ def doubt(ctx: ToolContext) -> str:
     return "second try"
 
 
+class Order(Case[int, int]):
+    KEY = "order"
+
+    @classmethod
+    def apply(cls, value, update):
+        if value + update > 100:
+            raise ValueError("more than was paid")
+        return value + update
+
+
+@tool(case=(Order, "order"))
+def wire(order: str = "A7") -> str:
+    raise UnknownOutcome("the line went dead")
+
+
 def reply(request):
     last, usage = request.messages[-1], Usage(10, 2)
     if last.text == "fail":
@@ -47,6 +72,7 @@ def reply(request):
     return Reply(f"Heard: {last.text}", usage=usage)
 
 
+teller = Agent("teller", FunctionModel(reply), tools=[wire])
 clerk = Agent("clerk", FunctionModel(reply), tools=[refund])
 support = Agent(
     "support",

@@ -2,9 +2,9 @@ import getpass
 
 import pytest
 
-from refold import Runtime, tool
+from refold import Runtime, open_log, tool
 from tests.api.cli.driver import refold, refold_process
-from tests.api.cli.shop import support
+from tests.api.cli.shop import Order, support, teller
 from tests.support import calling, scripted
 
 
@@ -126,3 +126,20 @@ def test_p2_a_repeated_approval_does_not_approve_the_next_call_unseen(host, nest
     assert 'pay {"cents":999}' in refusal and "had other items" in refusal and paid == [5]
     [done] = refold("approve", item.id, "--arguments", '{"cents": 7}', "--json").objects
     assert (done["tool"], done["arguments"]) == ("pay", {"cents": 7})
+
+
+def test_settling_a_call_updates_its_case_or_warns_that_it_did_not(host):
+    host.run(teller, "wire", run_id="a")
+    assert "case order A7 does not show" in refold("settle", "a", "--result", "paid").err
+    host.get("a").wait(30)
+    host.run(teller, "wire", run_id="b")
+    host.close()
+    settle = ["settle", "b", "--result", "paid", "--case-update"]
+    code = ["--agent", "tests.api.cli.shop:teller"]
+    assert "go together" in refold(*settle, 60, status=2).err
+    assert "takes JSON" in refold(*settle, "{", *code, status=2).err
+    assert "more than was paid" in refold(*settle, 101, *code, status=2).err
+    done = refold(*settle, 60, *code)
+    assert not done.err and "when a runtime opens" in done.out  # the command itself ran nothing
+    with open_log("agent.log") as log:
+        assert log.case(Order, "A7").value == 60
