@@ -4,7 +4,6 @@ Nothing waits for these threads: runs do not, and a reader folds for itself what
 Any number of processes may follow one projection. Whoever has its seat does the next stretch.
 """
 
-import asyncio
 import os
 import threading
 import time
@@ -14,6 +13,7 @@ from typing import Any
 
 from refold.actors.logs import log_failure
 from refold.events.errors import InvalidInput
+from refold.projections.threads import in_thread
 from refold.projections.views.building import Builder
 from refold.projections.views.definition import Projection, ProjectionFailed
 from refold.projections.views.keeping import Outdated, advance, sweep
@@ -135,11 +135,11 @@ class Projectors:
 
     async def open(self, location: Location) -> None:
         if self.projections:
-            await asyncio.to_thread(self._open, os.fspath(location))
+            await in_thread(self._open, os.fspath(location))
 
     async def close(self) -> None:
         if self._followers:
-            await asyncio.to_thread(self._close)
+            await in_thread(self._close)
 
     def _open(self, location: str) -> None:
         for projection in self.projections:

@@ -212,7 +212,8 @@ class RunActor(LoopActor):
 
     def _submit(self, journal: Journal, message: Mail) -> None:
         if not isinstance(message, Command):
-            self._mail.staged.append(message)
+            if type(message) is not ev.CodeMissing:  # it names no attempt, and its step keeps it
+                self._mail.staged.append(message)
             self._must_save |= _is_precious(journal.state, message)
             journal.submit(message)
             return

@@ -81,7 +81,6 @@ def test_that(name):
     assert_all_hold(100, FOUND[name])
 
 
-@pytest.mark.xfail(reason="not mended yet")
 def test_that_a_fork_that_slips_in_as_its_source_is_erased_is_erased_too():
     racing = {"agenda": ["start", "fork", "erase"], "pace": 0.9, "preemption": 0.3}
     assert_all_hold(400, racing | {"menu": ["look"], "calls": [1], "rates": {"slow call": 0.1}})
@@ -122,7 +121,6 @@ def test_that_a_result_is_recorded_though_its_case_was_erased_meanwhile(rt):
     assert (result.status, result_texts(rt.log, result.run_id)) == ("completed", ["refunded"])
 
 
-@pytest.mark.xfail(reason="not mended yet")
 def test_p2_a_missing_tool_is_not_reported_again_after_an_uncertain_commit(location, monkeypatch):
     """A second report could meet a later attempt, and mark that as one that never started."""
     failures = [StoreError("it may have gone in")]
