@@ -56,6 +56,10 @@ class Bridge:
             thread.join(1)  # a tool that ignores its cancelling must not hang the host
 
     @property
+    def owns_loop(self) -> bool:
+        return self._thread is not None
+
+    @property
     def is_open(self) -> bool:
         return self._loop is not None and self._pid == os.getpid()
 

@@ -136,7 +136,9 @@ class Runtime:
     async def _open(self) -> None:
         refuse_in_a_hand()
         store = await asyncio.to_thread(open_store, self._location, create=True)
-        services = Services(store, self._deps, self._max_threads, self._observers)
+        services = Services(
+            store, self._deps, self._max_threads, self._observers, self._bridge.owns_loop
+        )
         dispatcher = Dispatcher(services, self._max_active, self._senders)
         try:
             await self._projectors.open(self._location)

@@ -65,11 +65,16 @@ class Shelf:
 
 class Services:
     def __init__(
-        self, store: Store, deps: Any, max_threads: int, observers: Sequence[Observer]
+        self,
+        store: Store,
+        deps: Any,
+        max_threads: int,
+        observers: Sequence[Observer],
+        own_loop: bool,
     ) -> None:
         self.store, self.deps, self.observers = store, deps, observers
         self.loop = asyncio.get_running_loop()
-        self.writer = Writer(store)
+        self.writer = Writer(store, loop_may_block=own_loop)
         self.loader = Loader(store)
         self.log = Log(self.loader)
         self.shelf = Shelf(self.loader)

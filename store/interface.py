@@ -156,6 +156,9 @@ class Snapshot(Protocol):
 class Store(Snapshot, Protocol):
     """One open handle on a log. Each handle that holds a stream or serves a queue is an owner."""
 
+    local: bool
+    """Whether its calls wait for this machine alone, and never for a network."""
+
     def commit(self, batches: Sequence[Sequence[Append]]) -> list[int | Refusal]:
         """Apply each batch whole or not at all, in order, and sync them to disk together.
 

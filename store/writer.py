@@ -21,7 +21,10 @@ _Entry = tuple[Sequence[Append], asyncio.Future[int]]
 class Writer:
     """`append` belongs to one event loop. Batches commit in the order of their appending."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, loop_may_block: bool = False) -> None:
+        """A loop that is not the host's commits to a local store itself: passing each commit to a
+        thread and back takes a third as long as the commit."""
+        self._inline = loop_may_block and store.local
         self.latency = 0.0
         """A moving average of the seconds that a commit takes."""
         self._store = store
@@ -58,9 +61,13 @@ class Writer:
 
     def _hand_over(self) -> None:
         with self._lock:
-            if self._gathered:
-                self._inbox.put(self._gathered)
-                self._gathered = []
+            gathered, self._gathered = self._gathered, []
+            if self._inline:
+                waiting = deque(gathered)
+                while waiting:
+                    self._commit(waiting)
+            elif gathered:
+                self._inbox.put(gathered)
 
     def _work(self) -> None:
         waiting: deque[_Entry] = deque()
@@ -87,8 +94,12 @@ class Writer:
             results = [_as_store_error(error) for _ in group]
         seconds = time.perf_counter() - started
         self.latency += (seconds - self.latency) / 8 if self.latency else seconds
+        loop = group[0][1].get_loop()
+        if asyncio._get_running_loop() is loop:
+            _resolve(group, results)
+            return
         with suppress(RuntimeError):  # the loop has closed, so nobody waits
-            group[0][1].get_loop().call_soon_threadsafe(_resolve, group, results)
+            loop.call_soon_threadsafe(_resolve, group, results)
 
 
 def _weight(batch: Sequence[Append]) -> int:

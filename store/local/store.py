@@ -28,6 +28,8 @@ _T = TypeVar("_T")
 class LocalStore(Reader):
     """Implements `Store`, where its methods are described."""
 
+    local = True
+
     def __init__(self, path: Path, *, create: bool) -> None:
         self._environment = sharing.acquire(path, create=create)
         self._lock = threading.Lock()

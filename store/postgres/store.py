@@ -25,6 +25,8 @@ _ORPHANS = "refold_store.heads WHERE owner <> 0 AND owner = ANY (%s::bigint[])"
 class PostgresStore(Reader):
     """Implements `Store`, where its methods are described."""
 
+    local = False
+
     def __init__(self, url: str, *, create: bool) -> None:
         super().__init__(Server(url))
         self._session = Session(self._server)

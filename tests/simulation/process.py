@@ -166,7 +166,7 @@ class Threads:
 class GroupWriter:
     """In place of `Writer`: the same order and grouping, and every way for a commit to go wrong."""
 
-    def __init__(self, store):
+    def __init__(self, store, loop_may_block):
         self._process, self._store = asyncio.get_running_loop(), store
         self._waiting, self._busy, self._closed = [], False, False
 
