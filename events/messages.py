@@ -97,7 +97,8 @@ class Message(Value, frozen=True):
     def text(self) -> str:
         """The text parts joined, or the text of a tool's result."""
         first = self.parts[0] if self.parts else None
-        return first.text if type(first) is ToolResult else text_of(self.parts)
+        content = first.content if type(first) is ToolResult else self.parts
+        return content if type(content) is str else text_of(content)
 
     @property
     def calls(self) -> list[ToolCall]:
