@@ -15,13 +15,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 STARTED = time.perf_counter()
-os.environ.update(
-    LANGSMITH_TRACING="false",
-    LANGCHAIN_TRACING_V2="false",
-    OPENAI_AGENTS_DISABLE_TRACING="1",
-    OTEL_SDK_DISABLED="true",
-    PYDANTIC_AI_NO_BANNER="1",
-)
+if __name__ == "common":  # a driver imported it, not the harness or a test
+    os.environ.update(
+        LANGSMITH_TRACING="false",
+        LANGCHAIN_TRACING_V2="false",
+        OTEL_SDK_DISABLED="true",
+    )
 VOCABULARY = """the of and to in is that for with was on as by at from this have not are but
 account balance customer order payment invoice record market report system value number
 service request product company people water history region policy quarter growth supply

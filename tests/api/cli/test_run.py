@@ -64,7 +64,7 @@ def test_a_failed_run_exits_with_1_and_says_why():
     [
         ("shop", "as MODULE:AGENT"),
         ("nowhere:agent", "No module named 'nowhere'"),
-        ("tests.api.cli.shop:refund", "it has: clerk, support"),
+        ("tests.api.cli.shop:refund", "it has: teller, clerk, support"),
         ("broken:agent", "ZeroDivisionError"),
     ],
 )
