@@ -107,6 +107,7 @@ class Lookout:
         """The result, or None while this run or one that it waits for is still going."""
         store = self._store
         self._visited.add(run_id)
+        so_far = self._visited.copy()  # runs can wait on each other, so these are never forgotten
         if not self.queued:
             self.watch.add(run_id)
         summary = read_summary(store, run_id)
@@ -132,7 +133,7 @@ class Lookout:
         if state.wants_driver(self._now):
             return None if served else result_of(state, (_unserved(summary),))
         if others is None or state.summary != summary:
-            self._visited = {run_id}
+            self._visited = so_far
             others = self._behind(state.live_children, _queue_of(state), every=not state.items)
         return result_of(state, others or ()) if state.items or others else None
 
